@@ -1,0 +1,4 @@
+"""The notebooks' private support: data sets, stored results, the training loop and figure style.
+
+It needs the `notebooks` extra, and is not part of the public API.
+"""

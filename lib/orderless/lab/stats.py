@@ -1,0 +1,65 @@
+"""Means with 95% confidence intervals."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+
+class Estimate(NamedTuple):
+    mean: float
+    margin: float  # half the interval's width; NaN for a single value
+    count: int
+    missing: int  # runs that diverged, and so have no value
+
+    @property
+    def low(self) -> float:
+        return self.mean - self.margin
+
+    @property
+    def high(self) -> float:
+        return self.mean + self.margin
+
+    def __format__(self, spec: str) -> str:
+        spec = spec or ".1f"
+        margin = "" if math.isnan(self.margin) else f" ± {self.margin:{spec.lstrip('+')}}"
+        lost = f" ({self.missing} of {self.count + self.missing} diverged)" if self.missing else ""
+        return f"{self.mean:{spec}}{margin}{lost}" if self.count else lost.strip(" ()")
+
+
+def estimate(values: Any) -> Estimate:
+    """The mean of independent values, with Student's t interval."""
+    every = np.asarray(values, dtype=float)
+    finite = every[np.isfinite(every)]
+    count = len(finite)
+    margin = stats.t.ppf(0.975, count - 1) * stats.sem(finite) if count > 1 else math.nan
+    mean = finite.mean() if count else math.nan
+    return Estimate(float(mean), float(margin), count, len(every) - count)
+
+
+def paired(runs: pd.DataFrame, metric: str, method: str, baseline: str) -> Estimate:
+    """`method` minus `baseline`, over the seeds that both have. `runs` has a row for each."""
+    first, second = (
+        runs[runs["method"] == name].set_index("seed")[metric] for name in (method, baseline)
+    )
+    if not (first.index.is_unique and second.index.is_unique):
+        raise ValueError("pairing needs one row per method and seed: select one epoch and setting")
+    seeds = first.index.intersection(second.index)
+    return estimate(first[seeds] - second[seeds])
+
+
+def direction(difference: Estimate) -> str:
+    """What an interval says about a difference, as words that fit before "than"."""
+    if difference.high < 0:
+        return "lower"
+    return "higher" if difference.low > 0 else "not clearly lower or higher"
+
+
+def verdict(difference: Estimate, claimed: str) -> str:
+    """Judge the claim that a difference is "lower" or "higher" than zero."""
+    found = direction(difference)
+    if found == claimed:
+        return "reproduced"
+    return "not reproduced" if found in ("lower", "higher") else "inconclusive"

@@ -1,0 +1,420 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Does rank pooling help on MNIST?
+#
+# Horváth reports that a small network learns digits faster if each pool passes on its second, third
+# or fourth largest value, and faster still with a learned mix of the four. We repeat his Fig. 2,
+# Table 1 and the MNIST rows of Table 2, then ask what the paper leaves open.
+#
+# ANSWER
+#
+# With the stored results this notebook redraws in seconds, and needs no data. Training everything
+# again takes about two hours on one core; each sweep prints its own time.
+
+# %% tags=["parameters"]
+profile = "standard"  # "quick", "standard" or "paper"
+device = None  # None: CUDA if present
+retrain = False
+executor = "in-process"  # or "local" or "slurm", through submitit
+threads = 1  # per run
+seeds = None  # None: the profile's number, which differs between experiments
+
+# %%
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from orderless import KthMaxPool2d, SortedPool2d
+from orderless.lab import style
+from orderless.lab.mnist import DESCRIPTIONS, load_digits
+from orderless.lab.report import say, show_figure, show_table
+from orderless.lab.stats import direction, estimate, paired, verdict
+from orderless.lab.study import Study
+from orderless.lab.sweep import paper_runs, sweep
+from orderless.lab.training import Job, Row, error_percent, mixed_precision, train
+
+study = Study("02_mnist", profile, device, retrain, executor, threads, seeds=seeds)
+
+# %% [markdown]
+# ## What is an epoch?
+#
+# The paper names no optimiser, batch size or epoch length. Its max-pooling network still gets 30%
+# of the test digits wrong after one "epoch", which is far too many for a whole pass over MNIST.
+# Public code that appears to be the author's
+# ([horan85/sortedpooling](https://github.com/horan85/sortedpooling)) takes 1,000 Adam steps at rate
+# $10^{-4}$ with batches of 4, and evaluates every 100. So we read an **epoch as 100 steps of 4
+# images**, and come back to true epochs at the end.
+#
+# A `Run` holds everything that a result depends on. Results are stored under it.
+
+
+# %%
+@dataclass(frozen=True)
+class Run:
+    method: str = "max"
+    seed: int = 0
+    data: str = study.pick(quick="mnist-sample", standard="mnist", paper="mnist")
+    per_class: int | None = None  # None: all training images
+    variant: str = "text"
+    batch_size: int = 4
+    lr: float = 1e-4
+    steps_per_epoch: int | None = study.pick(quick=3, standard=100, paper=100)  # None: a true pass
+    evaluate_at: tuple[int, ...] = (1, 3, 10)
+
+
+# %% [markdown]
+# ## The network
+#
+# Three 3×3 convolutions with 8, 32 and 64 filters, each followed by a 3×3 pool of stride 2, then
+# one linear layer. The paper adds that batch norm, dropout and SELU were present, but not where. We
+# pad the convolutions and not the pools, so that every window has nine real values, and drop half
+# of the 256 features before the last layer. We chose this before the first run and never tuned it.
+
+
+# %%
+def pool(method: str, channels: int, stride: int) -> nn.Module:
+    if method.startswith("k="):
+        return KthMaxPool2d(3, stride, k=int(method[2:]))
+    return {
+        "max": nn.MaxPool2d(3, stride),
+        "average": nn.AvgPool2d(3, stride),
+        "sorted": SortedPool2d(channels, 3, stride, ranks=4),
+        "sorted, exponential": SortedPool2d(channels, 3, stride, ranks=4, init="exponential"),
+    }[method]
+
+
+def text_network(method: str) -> nn.Sequential:
+    layers = []
+    for before, after in [(1, 8), (8, 32), (32, 64)]:  # 28 -> 13 -> 6 -> 2 pixels
+        tail = [nn.SELU(), pool(method, after, stride=2)]
+        if method == "max" or method.startswith("k="):
+            tail.reverse()  # the same function, as SELU keeps order, for a quarter of the SELUs
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), *tail]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.5), nn.Linear(64 * 2 * 2, 10))
+
+
+# %% [markdown]
+# The public code's network is not the text's. It pools at stride 1, uses ReLU, and has no padding,
+# batch norm or dropout. We try both.
+
+
+# %%
+def public_network(method: str) -> nn.Sequential:
+    layers = []
+    for before, after in [(1, 8), (8, 32), (32, 64)]:  # 28 -> 24 -> 20 -> 16 pixels
+        layers += [nn.Conv2d(before, after, 3), nn.ReLU(), pool(method, after, stride=1)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 16 * 16, 10))
+
+
+def network(run: Run) -> nn.Sequential:
+    return {"text": text_network, "public": public_network}[run.variant](run.method)
+
+
+network(Run("sorted"))
+
+# %% [markdown]
+# ## The recipe
+#
+# A seed fixes the initial weights, the order of the images and the dropout masks. No pool draws a
+# random number, so all methods share all three, and we can compare them **seed by seed**. Training
+# error is measured like test error, on up to 1,000 images that the run has just trained on.
+
+
+# %%
+def fit(run: Run, job: Job) -> list[Row]:
+    net = network(run).to(job.device, memory_format=torch.channels_last)
+    optimiser = torch.optim.Adam(net.parameters(), run.lr, fused=True)
+    digits, test = (split.to(job.device) for split in load_digits(run.data))
+    if run.per_class:
+        digits = digits.per_class(run.per_class, run.seed)
+    count, epochs = len(digits.labels), max(run.evaluate_at)
+    per_epoch = run.steps_per_epoch * run.batch_size if run.steps_per_epoch else count
+    order = torch.cat([torch.randperm(count) for _ in range(epochs * per_epoch // count + 1)])
+
+    def losses(epoch: int) -> Iterator[Tensor]:
+        for batch in order[(epoch - 1) * per_epoch : epoch * per_epoch].split(run.batch_size):
+            images, labels = digits.batch(batch)
+            with mixed_precision(job.device):
+                loss = nn.functional.cross_entropy(net(images), labels)
+            yield loss
+
+    def evaluate(epoch: int) -> Row:
+        seen = digits.select(order[: epoch * per_epoch][-1000:].unique())
+        return {"train_error": error_percent(net, seen), "test_error": error_percent(net, test)}
+
+    schedule = {"epochs": epochs, "evaluate_at": run.evaluate_at}
+    return train(job, net, optimiser, losses=losses, evaluate=evaluate, **schedule)
+
+
+def experiment(name: str, recipes: list[Run], methods: Iterable[str], seeds: int) -> pd.DataFrame:
+    variations = [{"seed": seed, "method": method} for seed in range(seeds) for method in methods]
+    runs = [replace(recipe, **variation) for variation in variations for recipe in recipes]
+    return sweep(study, name, runs, network, fit)
+
+
+# %% [markdown]
+# ## Fig. 2: the k-th max, for k from 1 to 4
+#
+# The paper's values are below; k=1 is max pooling. It gives that network's error after ten epochs
+# as 6.1% in Table 1 and as 8.1% in Table 2.
+
+# %%
+PAPER_TABLE_1 = pd.DataFrame(
+    {
+        "max": [30.2, 12.4, 6.1],
+        "k=2": [26.3, 10.5, 6.3],
+        "k=3": [24.6, 9.5, 6.3],
+        "k=4": [22.8, 9.3, 7.0],
+    },
+    index=[1, 3, 10],
+)
+PAPER_TABLE_2 = pd.DataFrame({"max": [30.2, 12.4, 8.1], "sorted": [22.5, 8.1, 5.8]}, [1, 3, 10])
+
+METHODS = ["max", "k=2", "k=3", "k=4", "sorted"]
+main_seeds = study.knob("seeds", quick=2, standard=50, paper=50)
+main = experiment("main", [Run(evaluate_at=(1, 2, 3, 5, 7, 10))], METHODS, main_seeds)
+
+
+# %%
+def footer(seeds: int, recipe: str) -> str:
+    return f"{DESCRIPTIONS[Run.data]}. {recipe} Means and 95% intervals over {seeds} seeds."
+
+
+def gap(runs: pd.DataFrame, baseline: str = "max") -> pd.DataFrame:
+    """Add each run's test error minus that of the baseline with the same seed and setting."""
+    same = ["seed", "epoch", "per_class"]
+    base = runs[runs.method == baseline][[*same, "test_error"]]
+    both = runs[runs.method != baseline].merge(base, on=same, suffixes=("", "_baseline"))
+    return both.assign(gap=both.test_error - both.test_error_baseline)
+
+
+SHORT_EPOCHS = f"An epoch is {Run.steps_per_epoch} Adam steps of {Run.batch_size} images."
+GAP_LABEL = "test error minus max pooling's (points)"
+
+# %%
+fig2, (errors, gaps) = style.subplots(1, 2, size=(10, 4.2))
+kth = main[main.method != "sorted"]
+style.curves(errors, kth, "epoch", "test_error")
+style.curves(errors, kth, "epoch", "train_error", linestyle="--", linewidth=1, label=None)
+for method, values in PAPER_TABLE_1.items():
+    errors.plot(values, color=style.colour(method), **style.PAPER_MARK)
+errors.plot([], [], "--", color=style.GREY, label="training error")
+errors.plot([], [], color=style.GREY, label="the paper's test error", **style.PAPER_MARK)
+errors.set(xlabel="epoch", ylabel="error (%)", ylim=(0, None), title="Error over training")
+errors.legend()
+style.curves(gaps, gap(main), "epoch", "gap", marker=".")
+gaps.axhline(0, color=style.INK)
+gaps.set(xlabel="epoch", ylabel=GAP_LABEL, title="Paired by seed: below zero beats max pooling")
+gaps.legend()
+show_figure(study, fig2, "sorted_fig2", footer(main_seeds, SHORT_EPOCHS))
+
+# %% [markdown]
+# ## Tables 1 and 2
+#
+# Test error in percent, with 95% intervals over seeds. The difference from max pooling is paired.
+# The test digits are the same in every run, so the intervals cover training noise alone.
+
+
+# %%
+def error_table(runs: pd.DataFrame, paper: pd.DataFrame | None = None) -> pd.DataFrame:
+    rows = {}
+    for method in runs.method.unique() if paper is None else paper.columns:
+        for epoch in (1, 3, 10):
+            at = runs[runs.epoch == epoch]
+            difference = paired(at, "test_error", method, "max")
+            rows[method, epoch] = {
+                "ours": f"{estimate(at[at.method == method].test_error):.2f}",
+                "ours minus max": "" if method == "max" else f"{difference:+.2f}",
+            }
+            if paper is not None:
+                claimed = paper.loc[epoch, method] - paper.loc[epoch, "max"]
+                rows[method, epoch]["paper"] = paper.loc[epoch, method]
+                rows[method, epoch]["paper minus max"] = f"{claimed:+.1f}" if claimed else ""
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["method", "epoch"])
+
+
+show_table(study, error_table(main, PAPER_TABLE_1), "sorted_table1")
+
+# %%
+show_table(study, error_table(main, PAPER_TABLE_2), "sorted_table2_mnist")
+
+
+# %%
+def against_max(runs: pd.DataFrame, method: str, epoch: int) -> str:
+    difference = paired(runs[runs.epoch == epoch], "test_error", method, "max")
+    return f"{direction(difference)} than max pooling's ({difference:+.2f} points)"
+
+
+say(
+    f"After three epochs the error with k=2 is {against_max(main, 'k=2', 3)}, with k=4 it is "
+    f"{against_max(main, 'k=4', 3)}, and with sorted pooling {against_max(main, 'sorted', 3)}. "
+    f"After ten, sorted pooling's is {against_max(main, 'sorted', 10)}."
+)
+
+# %% [markdown]
+# ## Deeper ranks, another start, and the plain average
+#
+# The paper says that accuracy falls below 40% for any k above 4. It also offers two starts for the
+# sorted weights, uniform and exponential, without comparing them. And sorted pooling begins as the
+# mean of the top four values, so it should be measured against the mean of all nine.
+
+# %%
+side_seeds = study.knob("seeds", quick=2, standard=10, paper=50)
+DEEP = [f"k={k}" for k in range(5, 10)]
+others = experiment("others", [Run()], [*DEEP, "sorted, exponential", "average"], side_seeds)
+every = pd.concat([main[main.seed < side_seeds], others]).query("epoch == 10")
+final = {method: estimate(own.test_error) for method, own in every.groupby("method")}
+
+# %%
+ranks_figure, (by_rank, mixes) = style.subplots(1, 2, size=(10, 3.8), width_ratios=[3, 2])
+for axes, methods in [
+    (by_rank, [*METHODS[:4], *DEEP]),
+    (mixes, ["max", "sorted", "sorted, exponential", "average"]),
+]:
+    for method in methods:
+        name, point = method.replace(", ", ",\n"), final[method]
+        axes.errorbar(name, point.mean, point.margin, fmt="o", color=style.colour(method))
+    axes.set(xlabel="pooling", ylabel="test error after 10 epochs (%)")
+    axes.margins(x=0.12)
+by_rank.plot(PAPER_TABLE_1.loc[10], color=style.INK, label="the paper", **style.PAPER_MARK)
+by_rank.fill_between([3.6, 8.4], 60, 100, color="0.9", label="the paper: over 60% for k > 4")
+by_rank.set(ylim=(0, 100), title="One rank")
+by_rank.legend(loc="upper left")
+mixes.set_title("Mixes of ranks")
+show_figure(study, ranks_figure, "sorted_mnist_ranks", footer(side_seeds, SHORT_EPOCHS))
+
+# %%
+starts = paired(every, "test_error", "sorted, exponential", "sorted")
+mean_of_four = paired(every, "test_error", "sorted", "average")
+say(
+    f"The error is {final['k=4']}% at k=4, {final['k=5']}% at k=5 and {final['k=9']}% at k=9, the "
+    f"minimum. From the exponential start, sorted pooling's error is {direction(starts)} than from "
+    f"the uniform one ({starts:+.2f} points). From the uniform one it is {direction(mean_of_four)} "
+    f"than average pooling's ({mean_of_four:+.2f} points)."
+)
+
+# %% [markdown]
+# ## The public code's network
+#
+# If the paper's numbers came from that code, its network should match them better than the text's.
+
+# %%
+public = experiment("public", [Run(variant="public")], METHODS, side_seeds)
+show_table(study, error_table(public, PAPER_TABLE_1.join(PAPER_TABLE_2["sorted"])), "sorted_public")
+
+# %% [markdown]
+# ## Little data
+#
+# The paper's argument is about overfitting, so the benefit should be largest with few images. Its
+# own recipe sees 4,000 images once each, and cannot overfit. Here we train on 10, 100 or 1,000
+# images per class, drawn anew for each seed, with Adam's usual rate and larger batches.
+
+# %%
+sizes = study.pick(quick=[10, 100], standard=[10, 100, 1000], paper=[10, 100, 1000])
+scarce = Run(batch_size=16, lr=1e-3, evaluate_at=(10,))
+little = experiment("little", [replace(scarce, per_class=n) for n in sizes], METHODS, side_seeds)
+
+# %%
+little_figure, (little_errors, little_gaps) = style.subplots(1, 2, size=(10, 4))
+style.curves(little_errors, little, "per_class", "test_error", marker=".")
+style.curves(little_errors, little, "per_class", "train_error", linestyle="--", label=None)
+little_errors.plot([], [], "--", color=style.GREY, label="training error")
+little_errors.set(ylabel="error (%)", title="Test and training error")
+little_errors.legend()
+style.curves(little_gaps, gap(little), "per_class", "gap", marker=".")
+little_gaps.axhline(0, color=style.INK)
+little_gaps.set(ylabel=GAP_LABEL, title="Paired by seed: below zero beats max pooling")
+for axes in (little_errors, little_gaps):
+    axes.set(xscale="log", xlabel="training images per class")
+    axes.set_xticks(sizes, sizes)
+little_recipe = f"{10 * scarce.steps_per_epoch:,} Adam steps of {scarce.batch_size} images."
+show_figure(study, little_figure, "sorted_mnist_little_data", footer(side_seeds, little_recipe))
+
+# %%
+fewest = little[little.per_class == sizes[0]]
+say(
+    f"With {sizes[0]} images per class, max pooling's error is "
+    f"{estimate(fewest[fewest.method == 'max'].test_error)}%. With k=2 it is "
+    f"{against_max(fewest, 'k=2', 10)}, with k=4 {against_max(fewest, 'k=4', 10)}, and with sorted "
+    f"pooling {against_max(fewest, 'sorted', 10)}."
+)
+
+# %% [markdown]
+# ## Ten true epochs
+#
+# Last, the way most people would train this network: ten whole passes, in batches of 64.
+
+# %%
+long_seeds = study.knob("seeds", quick=2, standard=3, paper=50)
+conventional = Run(
+    batch_size=64,
+    lr=1e-3,
+    steps_per_epoch=None,
+    per_class=study.pick(quick=10, standard=None, paper=None),
+    evaluate_at=tuple(range(1, 11)),
+)
+long = experiment("true_epochs", [conventional], METHODS, long_seeds)
+show_table(study, error_table(long), "sorted_mnist_true_epochs")
+
+# %% [markdown]
+# The `paper` profile gives every experiment the paper's 50 seeds.
+
+# %%
+paper_scale = paper_runs(study, "true_epochs")
+if paper_scale.empty:
+    say("No results of the `paper` profile are stored.")
+else:
+    show_table(study, error_table(paper_scale))
+
+# %% [markdown]
+# ## What held
+#
+# A claim is *reproduced* if our 95% interval lies wholly on the paper's side of zero, *not
+# reproduced* if it lies wholly on the other, and *inconclusive* otherwise. The intervals are not
+# corrected for the number of comparisons.
+
+
+# %%
+def judge(runs: pd.DataFrame, method: str, epoch: int, claimed: str = "lower") -> str:
+    difference = paired(runs[runs.epoch == epoch], "test_error", method, "max")
+    return f"{verdict(difference, claimed)}: {difference:+.2f}"
+
+
+claims = {
+    f"{method} beats max after epoch {epoch}": {
+        "the text's network": judge(main, method, epoch),
+        "the public code's network": judge(public, method, epoch),
+        "true epochs": judge(long, method, epoch),
+    }
+    for method in METHODS[1:]
+    for epoch in ((1, 3, 10) if method == "sorted" else (1, 3))
+}
+show_table(study, pd.DataFrame.from_dict(claims, orient="index"), "sorted_mnist_claims")
+
+# %%
+collapse = {k: verdict(estimate(every[every.method == k].test_error - 60), "higher") for k in DEEP}
+say(
+    "**Accuracy under 40% beyond k=4:** "
+    + "; ".join(f"{k} {outcome}" for k, outcome in collapse.items())
+    + f".\n\n**Less error than max pooling with {sizes[0]} images per class:** "
+    + "; ".join(f"{method} {judge(fewest, method, 10)}" for method in METHODS[1:])
+    + "."
+)
+
+# %% [markdown]
+# ## To try
+#
+# - Put the k-th max in the first pool only. The last pool sees a 6×6 map, where few features are
+#   wide enough to fill four cells of a window.
+# - Give the rank logits a higher rate. Adam moves a parameter by about its rate per step, so 1,000
+#   steps at $10^{-4}$ can barely change the weights from where they start.
