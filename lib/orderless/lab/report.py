@@ -38,7 +38,7 @@ def show_figure(study: Study, figure: Figure, name: str, footer: str, photo: boo
     kind, inline = "jpeg" if photo else "png", io.BytesIO()  # JPEG keeps notebooks small
     figure.savefig(inline, format=kind, dpi=100)
     plt.close(figure)
-    _display({f"image/{kind}": inline.getvalue(), "text/plain": f"Figure {name}.png"})
+    _display({f"image/{kind}": inline.getvalue(), "text/plain": f"{name}.png, {study.describe()}"})
 
 
 def _display(bundle: dict[str, Any]) -> None:

@@ -34,26 +34,24 @@ def read_folder(folder: Path) -> dict[str, Record]:
 
 
 def read_file(path: Path) -> list[Record]:
-    records = []
-    for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-            version = record["format"]
-            record["key"], record["finished"], record["config"], record["rows"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(
-                f"line {number} of {path} is not a stored run ({error!r}); "
-                "restore the file from git, or delete the line to train that run again"
-            ) from None
-        if version != FORMAT:
-            raise ValueError(
-                f"line {number} of {path} has format {version}, but this version of orderless "
-                f"reads format {FORMAT}; upgrade orderless"
-            )
-        records.append(record)
-    return records
+    lines = enumerate(path.read_text("utf-8-sig", errors="replace").splitlines(), 1)
+    return [_parse(line, f"line {number} of {path}") for number, line in lines if line.strip()]
+
+
+def _parse(line: str, place: str) -> Record:
+    try:
+        record = json.loads(line)
+        version = record["format"]
+    except (ValueError, KeyError, TypeError):
+        record, version = {}, FORMAT
+    if version != FORMAT:
+        raise ValueError(f"{place} has format {version}, not {FORMAT}; upgrade orderless")
+    if not record.keys() >= {"key", "config", "rows", "finished"}:
+        raise ValueError(
+            f"{place} is not a stored run; restore the file from git, "
+            "or delete the line to train that run again"
+        )
+    return record
 
 
 def store(path: Path, record: Record) -> None:

@@ -36,7 +36,11 @@ class Window(NamedTuple):
             if self.ceil_mode and (count - 1) * stride >= length + padding:
                 count -= 1  # the last window may not start in the padding
             if count < 1:
-                raise PoolingError(f"an input of size {tuple(size)} is too small for {self}")
+                raise PoolingError(
+                    f"an input of size {tuple(size)} is too small for "
+                    f"kernel_size={tuple(self.kernel_size)} with padding={tuple(self.padding)} "
+                    f"and dilation={tuple(self.dilation)}"
+                )
             counts.append(count)
         return counts
 

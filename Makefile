@@ -1,0 +1,32 @@
+PYTHON ?= python3
+# `make run VENV=` uses the active environment (conda, say) and installs nothing.
+VENV ?= .venv
+PROFILE ?= quick
+NB ?=
+
+RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON)) -m
+SETUP := $(if $(VENV),$(VENV)/.installed)
+
+.PHONY: run test lab bench
+
+run: $(SETUP)
+	$(RUN) orderless.lab.execute --profile "$(PROFILE)" $(NB)
+
+test: $(SETUP)
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) pytest -q --numprocesses 2 --dist worksteal
+	$(RUN) orderless.lab.execute --profile quick --jobs 2
+
+lab: $(SETUP)
+	$(RUN) jupyterlab notebooks
+
+bench: $(SETUP)
+	$(RUN) orderless.lab.benchmark
+
+$(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "orderless needs Python 3.11 or later: set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) pip install --editable ".[test]"
+	touch $@

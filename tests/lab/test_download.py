@@ -1,0 +1,85 @@
+import gzip
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from orderless.lab import mnist
+from orderless.lab.download import DataError
+
+FILES = {
+    name: gzip.compress(
+        bytes(16) + bytes(range(196)) * 8 if "images" in name else bytes(8) + b"\3\7"
+    )
+    for name in mnist.MD5
+}
+
+
+@pytest.fixture
+def server(checkout, monkeypatch):
+    """A local stand-in for the MNIST host, whose `behaviour` a test may change."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            host.requests += 1
+            body = b"<html>Log in</html>" if host.behaviour == "html" else FILES[self.path[1:]]
+            self.send_response(404 if host.behaviour == "missing" else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body[:20] if host.behaviour == "cut off" else body)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as host:
+        host.behaviour, host.requests = "good", 0
+        threading.Thread(target=host.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr(mnist, "URL", f"http://127.0.0.1:{host.server_port}/")
+        monkeypatch.setattr(mnist, "MD5", {n: hashlib.md5(b).hexdigest() for n, b in FILES.items()})
+        yield host
+        host.shutdown()
+
+
+def load():
+    return mnist.load_digits.__wrapped__("mnist")
+
+
+def test_it_downloads_once_and_then_only_reads(server, checkout):
+    train, _ = load()
+    assert (train.pixels.shape, train.labels.tolist()) == ((2, 1, 28, 28), [3, 7])
+
+    everything = [checkout / "data", *(checkout / "data").rglob("*")]
+    for path in everything:
+        path.chmod(0o555)
+    before = [path.stat().st_mtime_ns for path in everything]  # root ignores permissions
+    assert load()[0].pixels.equal(train.pixels)
+    assert [path.stat().st_mtime_ns for path in everything] == before
+    assert server.requests == 4
+
+
+@pytest.mark.parametrize("behaviour", ["missing", "html", "cut off"])
+def test_a_bad_download_leaves_nothing_and_says_what_to_do(server, checkout, behaviour):
+    server.behaviour = behaviour
+    with pytest.raises(DataError, match=r"(?s)train-images.* is missing.*by hand.*quick") as error:
+        load()
+    assert str(checkout / "data/MNIST/raw/train-images-idx3-ubyte.gz") in str(error.value)
+    assert not [path for path in (checkout / "data").rglob("*") if path.is_file()]
+
+
+def test_a_damaged_file_is_kept_until_a_good_one_arrives(server, checkout, monkeypatch):
+    monkeypatch.setenv("ORDERLESS_DATA", "my data")
+    damaged = checkout / "my data/MNIST/raw/train-images-idx3-ubyte.gz"
+    damaged.parent.mkdir(parents=True)
+    damaged.write_bytes(b"half")
+    server.behaviour = "missing"
+    with pytest.raises(DataError, match="does not match its checksum"):
+        load()
+    assert damaged.read_bytes() == b"half"
+    server.behaviour = "good"
+    assert len(load()[0].labels) == 2
+
+
+def test_the_packaged_digits_are_balanced_and_disjoint():
+    train, test = mnist.load_digits("mnist-sample")
+    assert test.labels.bincount().tolist() == [50] * 10
+    seen = {image.numpy().tobytes() for image in train.pixels}
+    assert not any(image.numpy().tobytes() in seen for image in test.pixels)
+    assert train.per_class(7, seed=1).labels.bincount().tolist() == [7] * 10

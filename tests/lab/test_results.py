@@ -1,0 +1,58 @@
+import json
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import pytest
+
+from orderless.atomic import replacing
+from orderless.lab import results
+
+COMMITTED = Path(__file__).parents[2] / "data/results"
+
+
+def record(key):
+    return {"key": key, "config": {}, "rows": [{"error": 1.5}]}
+
+
+def test_two_writers_lose_nothing(tmp_path):
+    path, keys = tmp_path / "sweep.jsonl", [str(n) for n in range(40)]
+    with ProcessPoolExecutor(2, get_context("spawn")) as writers:
+        list(writers.map(results.store, [path] * len(keys), map(record, keys)))
+    assert results.read_folder(tmp_path).keys() == set(keys)
+
+
+def test_an_interrupted_write_changes_nothing(tmp_path):
+    path = tmp_path / "file"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), replacing(path) as partial:
+        partial.write_text("ne")
+        raise KeyboardInterrupt
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_a_file_saved_by_a_windows_editor(tmp_path):
+    path = tmp_path / "sweep.jsonl"
+    results.store(path, record("a"))
+    clean = results.read_file(path)
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    assert results.read_file(path) == clean
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("<<<<<<< HEAD", "line 2 of .* not a stored run"), (json.dumps({"format": 2}), "format 2")],
+)
+def test_a_bad_line_is_named_and_never_overwritten(tmp_path, line, message):
+    path = tmp_path / "sweep.jsonl"
+    results.store(path, record("a"))
+    path.write_text(text := path.read_text() + line)
+    with pytest.raises(ValueError, match=message):
+        results.store(path, record("b"))
+    assert path.read_text() == text
+
+
+def test_committed_results_open_and_come_from_real_data():
+    records = [each for path in COMMITTED.rglob("*.jsonl") for each in results.read_file(path)]
+    assert records
+    assert not {each["config"]["data"] for each in records} & {"mnist-sample", "drawn"}

@@ -1,0 +1,66 @@
+"""The committed notebooks, and the program that executes them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jupytext
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NAMES = sorted({path.stem for path in (ROOT / "notebooks").glob("[0-9]*")})
+HEADER = "".join((ROOT / "notebooks/02_mnist.py").read_text("utf-8").splitlines(True)[:8])
+
+
+def cells(path):
+    """`jupytext --diff` exits 0 on a drifted pair, so compare what it reads."""
+    notebook = jupytext.read(path)
+    return [(c.cell_type, c.source, c.metadata.get("tags", [])) for c in notebook.cells]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_pair_agrees(name):
+    source = ROOT / "notebooks" / f"{name}.py"
+    advice = f"run: make run PROFILE=standard NB={name}"
+    assert cells(source) == cells(source.with_suffix(".ipynb")), advice
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_committed_outputs_are_standard_and_clean(name):
+    notebook = jupytext.read(ROOT / "notebooks" / f"{name}.ipynb")
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert all(cell.execution_count for cell in code)
+    outputs = [output for cell in code for output in cell.outputs]
+    assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
+    texts = [o.get("text") or o.data["text/plain"] for o in outputs]
+    assert any("profile standard" in text for text in texts)
+    noise = re.search(r"\\r|profile quick|/(home|Users|tmp|root|work)/|\.venv", json.dumps(texts))
+    assert not noise
+
+
+def execute(checkout, code, *arguments):
+    parameters = '# %% tags=["parameters"]\nprofile = "standard"\n\n'
+    (checkout / "notebooks/01_toy.py").write_text(f"{HEADER}{parameters}# %%\n{code}\n")
+    command = [sys.executable, "-m", "orderless.lab.execute", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_failed_assertion_fails_the_run(checkout):
+    done = execute(checkout, 'assert profile != "quick", "the claim is false"', "--jobs", "2")
+    assert done.returncode == 1
+    assert "the claim is false" in done.stderr
+    assert not (checkout / "notebooks/01_toy.ipynb").exists()
+
+
+def test_progress_is_shown_but_not_saved(checkout):
+    code = (
+        "from orderless.lab.progress import progress\n"
+        'print(sum(progress(range(5), description="adding")))'
+    )
+    done = execute(checkout, code, "--profile", "standard", "01")
+    assert "adding:" in done.stderr
+    saved = checkout / "notebooks/01_toy.ipynb"
+    assert [output.text for output in jupytext.read(saved).cells[-1].outputs] == ["10\n"]
+    assert cells(saved) == cells(saved.with_suffix(".py"))
