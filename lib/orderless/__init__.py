@@ -1,6 +1,8 @@
-"""k-th max, sorted and α-pooling for PyTorch."""
+"""k-th max, sorted and α-pooling for PyTorch, with explanations by influence matching."""
 
 from orderless import functional
+from orderless.alpha import AlphaNet, AlphaPool, CompactAlphaPool, SignedSqrtNorm
+from orderless.influence import Explainer
 from orderless.optim import param_groups
 from orderless.rank import (
     KthMaxPool1d,
@@ -13,9 +15,14 @@ from orderless.rank import (
 )
 
 __all__ = [
+    "AlphaNet",
+    "AlphaPool",
+    "CompactAlphaPool",
+    "Explainer",
     "KthMaxPool1d",
     "KthMaxPool2d",
     "KthMaxPool3d",
+    "SignedSqrtNorm",
     "SortedPool1d",
     "SortedPool2d",
     "SortedPool3d",

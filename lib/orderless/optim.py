@@ -4,13 +4,17 @@ from typing import Any
 
 from torch import nn
 
+from orderless.alpha.pool import AlphaBase
 from orderless.rank.modules import SortedPool
+
+ALPHA_SPEEDUP = 10  # as Simon et al. train it
 
 
 def param_groups(model: nn.Module, *, lr: float, weight_decay: float) -> list[dict[str, Any]]:
-    """Split a model's parameters so that weight decay spares the rank logits.
+    """Split a model's parameters so that weight decay spares α and the rank logits.
 
-    Decay would pull the logits to zero, which is a preference for uniform weights.
+    Decay would pull the logits towards uniform weights, and α towards zero. α also gets ten times
+    the rate. The groups come in this order: others, logits, α; empty ones are left out.
 
     >>> import torch, orderless
     >>> net = nn.Sequential(nn.Conv2d(3, 8, 3), orderless.SortedPool2d(8, 2))
@@ -19,10 +23,13 @@ def param_groups(model: nn.Module, *, lr: float, weight_decay: float) -> list[di
     [0.0005, 0.0]
     """
     logits = [module.logits for module in model.modules() if isinstance(module, SortedPool)]
-    special = {id(parameter) for parameter in logits}
+    pools = [module for module in model.modules() if isinstance(module, AlphaBase)]
+    alphas = [pool.alpha for pool in pools if isinstance(pool.alpha, nn.Parameter)]
+    special = {id(parameter) for parameter in [*logits, *alphas]}
     ordinary = [parameter for parameter in model.parameters() if id(parameter) not in special]
     groups = [
         {"params": ordinary, "lr": lr, "weight_decay": weight_decay},
         {"params": logits, "lr": lr, "weight_decay": 0.0},
+        {"params": alphas, "lr": ALPHA_SPEEDUP * lr, "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]

@@ -1,5 +1,7 @@
 """Fetch a data file on demand."""
 
+import shutil
+import tempfile
 from pathlib import Path
 
 
@@ -24,3 +26,26 @@ def download(url: str, checksum: str | None, path: Path) -> Path:
             'has it, or use profile="quick", which needs no data set.'
         ) from error
     return path
+
+
+def downloaded_folder(url: str, checksum: str | None, folder: Path) -> Path:
+    """Return `folder`, unpacked if need be from a tar archive that holds a folder of that name.
+
+    The archive is kept beside it. The folder appears whole or not at all.
+    """
+    if folder.is_dir():
+        return folder
+    from filelock import FileLock
+
+    archive = download(url, checksum, folder.with_name(url.rpartition("/")[2]))
+    try:
+        with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            if not folder.is_dir():
+                shutil.unpack_archive(archive, scratch, filter="data")
+                Path(scratch, folder.name).rename(folder)
+    except OSError as error:
+        raise DataError(
+            f"unpacking {archive} failed: {error}\nUnpack it by hand as {folder}, or set "
+            "ORDERLESS_DATA to a folder that can be written."
+        ) from error
+    return folder

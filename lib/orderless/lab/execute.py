@@ -57,7 +57,7 @@ def tidied(notebook: NotebookNode) -> NotebookNode:
 
 
 def _tidied_outputs(outputs: list[NotebookNode], count: int) -> list[NotebookNode]:
-    kept = []
+    kept: list[NotebookNode] = []
     for stream, group in groupby(outputs, lambda output: output.get("name")):
         if stream is None:
             kept += group

@@ -12,6 +12,11 @@ def root() -> Path:
     return Path.cwd()
 
 
+def cache_folder() -> Path:
+    """Always in the checkout, since the data folder may be read-only."""
+    return root() / "data/cache"
+
+
 def data_folder() -> Path:
     """Where data sets lie. A relative ORDERLESS_DATA counts from the checkout, for all tools."""
     return root() / Path(os.environ.get("ORDERLESS_DATA") or "data").expanduser()

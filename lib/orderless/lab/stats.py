@@ -11,7 +11,7 @@ from scipy import stats
 class Estimate(NamedTuple):
     mean: float
     margin: float  # half the interval's width; NaN for a single value
-    count: int
+    size: int
     missing: int  # runs that diverged, and so have no value
 
     @property
@@ -25,8 +25,8 @@ class Estimate(NamedTuple):
     def __format__(self, spec: str) -> str:
         spec = spec or ".1f"
         margin = "" if math.isnan(self.margin) else f" ± {self.margin:{spec.lstrip('+')}}"
-        lost = f" ({self.missing} of {self.count + self.missing} diverged)" if self.missing else ""
-        return f"{self.mean:{spec}}{margin}{lost}" if self.count else lost.strip(" ()")
+        lost = f" ({self.missing} of {self.size + self.missing} diverged)" if self.missing else ""
+        return f"{self.mean:{spec}}{margin}{lost}" if self.size else lost.strip(" ()")
 
 
 def estimate(values: Any) -> Estimate:

@@ -1,0 +1,73 @@
+"""α-pooling: Eqs 1 and 2 of Simon et al."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orderless.alpha.locations import Maps, Masks, full_precision, local_features
+
+
+def signed_power(y: Tensor, alpha: Tensor | float, eps: float = 1e-3) -> Tensor:
+    """u = s(y) (|y| + eps)^(α - 1). s(0) is +1, or α=1 would not be average pooling."""
+    magnitude = (y.abs() + eps) ** (alpha - 1)
+    return torch.where(y < 0, -magnitude, magnitude)
+
+
+class AlphaBase(nn.Module):
+    """What the full and compact forms share: α, and the two factors of each outer product."""
+
+    alpha: Tensor
+
+    def __init__(self, alpha: float, learn: bool, eps: float, device: Any, dtype: Any) -> None:
+        super().__init__()
+        if not hasattr(alpha, "__float__") or not math.isfinite(alpha):
+            raise ValueError(f"alpha={alpha!r} must be a finite number")
+        if not 0 <= eps < math.inf:
+            raise ValueError(f"eps={eps!r} must be finite and at least 0")
+        self.eps, self.initial_alpha = eps, float(alpha)
+        value = torch.tensor(float(alpha), device=device, dtype=dtype)
+        if learn:
+            self.alpha = nn.Parameter(value)
+        else:
+            self.register_buffer("alpha", value)
+
+    def factors(self, maps: Maps, mask: Masks = None) -> tuple[Tensor, Tensor]:
+        """u and y / n, each (B, n, D), so that A = uᵀ (y / n)."""
+        y, weights = local_features(maps, mask)
+        return signed_power(y, self.alpha.to(y.dtype), self.eps), y * weights
+
+    def extra_repr(self) -> str:
+        learn = isinstance(self.alpha, nn.Parameter)
+        return f"alpha={self.initial_alpha:g}, learn={learn}, eps={self.eps:g}"
+
+
+class AlphaPool(AlphaBase):
+    """The mean of uᵢ yᵢᵀ over all locations: (B, D, *space) -> (B, D*D), at least float32.
+
+    A list of maps is pooled together. `mask` is (B, *space), or a list of such, and true where a
+    location counts. `eps` is in feature units; 0 makes the identities exact, but not the
+    gradients finite.
+
+    >>> maps = torch.rand(2, 8, 5, 7)
+    >>> pooled = AlphaPool(alpha=1.0)(maps).view(2, 8, 8)
+    >>> torch.allclose(pooled[:, 0], maps.mean((2, 3)))
+    True
+    """
+
+    def __init__(
+        self,
+        alpha: float = 1.5,
+        *,
+        learn: bool = True,
+        eps: float = 1e-3,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(alpha, learn, eps, device, dtype)
+
+    def forward(self, x: Maps, mask: Masks = None) -> Tensor:
+        u, y = self.factors(x, mask)
+        with full_precision(y.device):
+            return (u.mT @ y).flatten(1)

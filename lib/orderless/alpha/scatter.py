@@ -1,0 +1,89 @@
+"""Tensor Sketch as one matrix product and a scatter, with or without a root in between."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orderless.alpha.locations import full_precision
+from orderless.alpha.norm import TINY, signed_root
+
+WORKSPACE = {"cpu": 2**20, "cuda": 2**24}  # entries of A to hold at once; at least one image's
+
+
+def scattered(u: Tensor, y: Tensor, buckets: Tensor, dim: int, eps: float | None) -> Tensor:
+    """Add each entry of A = uᵀy to its bucket: (B, n, D) twice and (D*D,) -> (B, dim).
+
+    With `eps`, A goes through `signed_root` first.
+    """
+    # A compiler plans memory itself, and should not branch on the batch size.
+    if torch.compiler.is_compiling() or len(y) * len(buckets) <= _workspace(y):
+        return _reference(u, y, buckets, dim, eps)
+    return _InGroups.apply(u, y, buckets, dim, eps)
+
+
+def _reference(u: Tensor, y: Tensor, buckets: Tensor, dim: int, eps: float | None) -> Tensor:
+    entries = (u.mT @ y).flatten(1)
+    if eps is not None:
+        entries = signed_root(entries, eps)
+    return y.new_zeros(y.shape[0], dim).scatter_add(1, buckets.expand_as(entries), entries)
+
+
+class _InGroups(torch.autograd.Function):
+    """`_reference` in a few reused buffers. Autograd would keep ten copies of every image's A."""
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, y: Tensor, buckets: Tensor, dim: int, eps: Any) -> Tensor:
+        ctx.save_for_backward(u, y, buckets)
+        ctx.eps, sketch = eps, y.new_zeros(len(y), dim)
+        for group, a, r in _groups(y, buffers=2):
+            _product(u[group], y[group], out=a)
+            if eps is not None:
+                a *= _inverse_root(a, eps, out=r)
+            sketch[group].scatter_add_(1, buckets.expand_as(a), a)
+        return sketch
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        u, y, buckets = ctx.saved_tensors
+        with full_precision(y.device):
+            if torch.is_grad_enabled():  # a higher derivative is coming
+                fixed = buckets, grad.shape[1], ctx.eps
+                pullback = torch.func.vjp(lambda *factors: _reference(*factors, *fixed), u, y)[1]
+                return *pullback(grad), None, None, None
+            by_u, by_y = y.new_empty(y.shape), y.new_empty(y.shape)
+            for group, g, a, r in _groups(y, buffers=3):
+                torch.gather(grad[group], 1, buckets.expand_as(g), out=g)
+                if ctx.eps is not None:
+                    # With h = g r and t = A r², this is h (1 - |t| / 2), plus the floor's share:
+                    # -eps sgn(A) mean(h t) / 2.
+                    _inverse_root(_product(u[group], y[group], out=a), ctx.eps, out=r)
+                    h, t = g.mul_(r), a.mul_(r).mul_(r)
+                    floor = torch.mul(h, t, out=r).mean(1, keepdim=True)
+                    h.addcmul_(t.sign_(), r.add_(floor, alpha=ctx.eps + TINY), value=-0.5)
+                by_a = g.view(-1, y.shape[2], y.shape[2])
+                torch.bmm(y[group], by_a.mT, out=by_u[group])
+                torch.bmm(u[group], by_a, out=by_y[group])
+        return by_u, by_y, None, None, None
+
+
+def _workspace(y: Tensor) -> int:
+    return WORKSPACE.get(y.device.type, WORKSPACE["cpu"])
+
+
+def _groups(y: Tensor, buffers: int) -> Iterator[tuple[Any, ...]]:
+    batch, _, channels = y.shape
+    size = max(1, _workspace(y) // channels**2)
+    space = y.new_empty(buffers, size, channels**2)
+    for start in range(0, batch, size):
+        yield slice(start, start + size), *space[:, : batch - start]
+
+
+def _product(u: Tensor, y: Tensor, out: Tensor) -> Tensor:
+    return torch.bmm(u.mT, y, out=out.view(-1, y.shape[2], y.shape[2])).flatten(1)
+
+
+def _inverse_root(a: Tensor, eps: float, out: Tensor) -> Tensor:
+    mean = torch.abs(a, out=out).mean(1, keepdim=True)
+    return out.add_(mean.masked_fill_(mean == 0, 1), alpha=eps + TINY).rsqrt_()

@@ -1,0 +1,19 @@
+"""Influence matching (Simon et al.): which regions of which training images caused a decision."""
+
+from orderless.influence.dual import ConvergenceWarning, DualClassifier, fit_dual
+from orderless.influence.explainer import Explainer
+from orderless.influence.explanation import Explanation, Match
+from orderless.influence.grouping import cell_boxes, strongest_group
+from orderless.influence.matching import pair_kernel
+
+__all__ = [
+    "ConvergenceWarning",
+    "DualClassifier",
+    "Explainer",
+    "Explanation",
+    "Match",
+    "cell_boxes",
+    "fit_dual",
+    "pair_kernel",
+    "strongest_group",
+]

@@ -1,0 +1,366 @@
+"""Refit a net's last layer in dual form, and explain its decisions."""
+
+import copy
+import operator
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orderless import memory
+from orderless.alpha import AlphaNet
+from orderless.alpha.locations import full_precision, widened
+from orderless.influence import storage
+from orderless.influence.dual import check_l2, count_classes, fit_dual
+from orderless.influence.explanation import Explanation, Heatmaps, Match
+from orderless.influence.grouping import Box, cell_boxes, strongest_group
+from orderless.influence.matching import Regions, inner_products
+from orderless.influence.training_set import (
+    check_repeatable,
+    checked_image,
+    example,
+    fingerprint,
+    same_example,
+)
+
+ORDERS = ("specific", "influence")
+SAVED_TENSORS = ("descriptors", "beta", "fingerprints", "original_weight", "original_bias")
+SAVED_SETTINGS = ("class_names", "l2", "converged", "agreement", "original_trained")
+DRIFT = 0.02  # how far another device may move a descriptor, relative to its length
+Class = int | str
+
+
+@dataclass(eq=False, repr=False)
+class Explainer:
+    """Traces a decision to regions of training images. Build one with `fit` or `load`.
+
+    >>> net = AlphaNet(nn.Conv2d(3, 8, 4, stride=4), channels=8, num_classes=2)
+    >>> train_set = [(torch.rand(3, 32, 32), k % 2) for k in range(10)]
+    >>> explainer = Explainer.fit(net, train_set, progress=False)
+    >>> e = explainer.explain(torch.rand(3, 48, 40))
+    >>> bool(abs(e.influence.sum() + e.bias - e.logits[e.target]) < 1e-5 * e.influence.abs().sum())
+    True
+    """
+
+    net: AlphaNet  # a copy in evaluation mode, with the refitted last layer
+    train_set: Any
+    descriptors: Tensor  # (N, M)
+    beta: Tensor  # (N, classes), float64
+    fingerprints: Tensor
+    original_weight: Tensor
+    original_bias: Tensor
+    class_names: list[str]
+    l2: float
+    converged: bool
+    agreement: float  # the fraction of training images that both last layers decide alike
+    original_trained: bool
+
+    @classmethod
+    @torch.no_grad()
+    def fit(
+        cls,
+        net: AlphaNet,
+        train_set: Any,
+        *,
+        l2: float | None = None,
+        class_names: Iterable[str] | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """Fit on a data set of (image, label), on the net's device. `net` is left as it is.
+
+        `l2=None` cross-validates λ. `progress` shows bars, and prints a summary at the end.
+        """
+        _check_net(net)
+        check_l2(l2)
+        names = [*map(str, range(net.num_classes) if class_names is None else class_names)]
+        if len(names) != net.num_classes:
+            raise ValueError(f"got {len(names)} class_names for {net.num_classes} classes")
+        if not hasattr(train_set, "__getitem__") or not len(train_set):
+            raise ValueError("train_set must be a Dataset that can be indexed, and not be empty")
+        _check_memory(net, len(train_set))
+        check_repeatable(train_set)
+
+        own = _working_copy(net)
+        head = own.classifier
+        original = _fold_shift(own)
+        descriptors = head.weight.new_empty(len(train_set), head.in_features)
+        prints = []
+        for index in _bar(len(train_set), "Describing training images", progress):
+            image, label = example(train_set, index)
+            with full_precision(descriptors.device):
+                descriptors[index] = own.describe(_maps(own, image))[0]
+            if not descriptors[index].sum().isfinite():
+                raise ValueError(f"the net gives NaN or infinity for training image {index}")
+            prints.append(fingerprint(image, label))
+        fingerprints = torch.stack(prints)
+        labels = fingerprints[:, 0].long()
+        count_classes(labels, net.num_classes)
+
+        dual = fit_dual(descriptors, labels, l2=l2, progress=progress)
+        head.weight.copy_(dual.weight)
+        head.bias.copy_(dual.bias)
+        with full_precision(descriptors.device):
+            alike = head(descriptors).argmax(1) == F.linear(descriptors, *original).argmax(1)
+        stored = descriptors, dual.beta, fingerprints, *original
+        facts = dual.l2, dual.converged, float(alike.double().mean()), net.last_layer_is_trained()
+        explainer = cls(own, train_set, *stored, names, *facts)
+        if progress:
+            print(explainer)
+        return explainer
+
+    @torch.no_grad()
+    def explain(
+        self,
+        image: Tensor,
+        *,
+        target: Class | None = None,
+        versus: Class | None = None,
+        against: bool = False,
+        top: int = 5,
+        order: str = "specific",
+        exact: bool = True,
+    ) -> Explanation:
+        """Explain a class's score for an image (3, H, W). Classes go by number or by name.
+
+        Args:
+            target: None for the predicted class.
+            versus: explain the target's lead over this class.
+            against: match the training images that lower the score, not those that raise it.
+            order: "specific" ranks them by what sets this image apart from the mean training
+                image, "influence" as the paper does.
+            exact: False divides an image's influence among its regions in Eq. 4's proportions.
+        """
+        if order not in ORDERS:
+            raise ValueError(f"order={order!r} is not one of {', '.join(ORDERS)}")
+        if not hasattr(top, "__index__") or top < 0:
+            raise ValueError(f"top={top!r} must be a whole number, at least 0")
+        with full_precision(self.beta.device):
+            test, logits = self._test_regions(image)
+            chosen, rival, contrast = self._contrast(logits, target, versus)
+            beta, similarity = (
+                self.beta @ contrast,
+                inner_products(self.descriptors, test.descriptor),
+            )
+            influence = beta * similarity
+            specific = beta * (similarity - similarity.mean())
+
+            sign = -1 if against else 1
+            evidence = (sign * influence).clamp(min=0)
+            ranking = sign * (specific if order == "specific" else influence)
+            ranked = ranking.argsort(descending=True, stable=True)
+            matches = [
+                self._match(k, test, image, influence[k], evidence[k] / evidence.sum(), exact)
+                for k in ranked[evidence[ranked] > 0][:top].tolist()
+            ]
+            original = F.linear(test.descriptor, self.original_weight, self.original_bias)
+        return Explanation(
+            image=image.detach().to("cpu", copy=True),
+            grids=test.grids,
+            class_names=self.class_names,
+            logits=logits,
+            target=chosen,
+            versus=rival,
+            against=against,
+            bias=float(self.net.classifier.bias.double() @ contrast),
+            influence=influence.to(logits.dtype),
+            specific=specific.to(logits.dtype),
+            matches=matches,
+            original=int(original.argmax()) if self.original_trained else None,
+        )
+
+    @torch.no_grad()
+    def gamma(
+        self,
+        image: Tensor,
+        index: int,
+        *,
+        target: Class | None = None,
+        versus: Class | None = None,
+        exact: bool = True,
+    ) -> Tensor:
+        """γ for one training image: (its locations, the test image's), by scale then row-major.
+
+        It sums to `influence[index]`. With `exact=False` it is the paper's Eq. 4, which does not.
+        """
+        if not -len(self.beta) <= index < len(self.beta):
+            raise IndexError(f"index={index}, but there are {len(self.beta)} training images")
+        index = operator.index(index) % len(self.beta)
+        with full_precision(self.beta.device):
+            test, logits = self._test_regions(image)
+            beta = self.beta[index] @ self._contrast(logits, target, versus)[2]
+            return float(beta) * self._train_regions(index)[0].kernel(test, exact)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the weights, descriptors and β, atomically. The images are not included."""
+        tensors = {f"net.{name}": each.clone() for name, each in self.net.state_dict().items()}
+        tensors |= {name: getattr(self, name) for name in SAVED_TENSORS}
+        settings = {name: getattr(self, name) for name in SAVED_SETTINGS}
+        storage.write(Path(path).expanduser(), tensors, settings | {"head": _head_of(self.net)})
+
+    @classmethod
+    @torch.no_grad()
+    def load(
+        cls, path: str | os.PathLike, net: AlphaNet, train_set: Any, *, progress: bool = True
+    ) -> Self:
+        """`net` supplies the architecture and device, and is left as it is.
+
+        Every training image is read once, to check that it is the one that was fitted.
+        """
+        _check_net(net)
+        tensors, settings = storage.read(Path(path).expanduser())
+        if settings["head"] != _head_of(net):
+            raise ValueError(f"{path} needs a net with {settings['head']}, not {_head_of(net)}")
+        if len(train_set) != len(tensors["beta"]):
+            raise ValueError(
+                f"this is a different training set from the fitted one: it has {len(train_set)} "
+                f"images, not {len(tensors['beta'])}"
+            )
+        own = _working_copy(net).to(tensors["descriptors"].dtype)
+        weights = {key[4:]: each for key, each in tensors.items() if key.startswith("net.")}
+        try:
+            own.load_state_dict(weights)
+        except RuntimeError as error:
+            raise ValueError(f"{path} was saved from another architecture. {error}") from None
+        device = own.classifier.bias.device
+        stored: dict[str, Any] = {name: tensors[name].to(device) for name in SAVED_TENSORS}
+        stored["fingerprints"] = tensors["fingerprints"]
+        explainer = cls(own, train_set, **stored, **{key: settings[key] for key in SAVED_SETTINGS})
+        for index in _bar(len(train_set), "Checking training images", progress):
+            same_example(train_set, index, explainer.fingerprints[index])
+        with full_precision(explainer.beta.device):
+            explainer._train_regions(0)
+        return explainer
+
+    def __repr__(self) -> str:
+        original = "the original" if self.original_trained else "the untrained original"
+        return (
+            f"Explainer of {len(self.beta):,} training images, l2={self.l2:g}. Its last layer "
+            f"agrees with {original} on {self.agreement:.1%} of them."
+        )
+
+    def _test_regions(self, image: Tensor) -> tuple[Regions, Tensor]:
+        regions = Regions(self.net, _maps(self.net, checked_image(image)))
+        return regions, self.net.classify(regions.descriptor[None])[0]
+
+    def _train_regions(self, index: int) -> tuple[Regions, Tensor, int]:
+        image, label = same_example(self.train_set, index, self.fingerprints[index])
+        regions, fitted = Regions(self.net, _maps(self.net, image)), self.descriptors[index]
+        if not (regions.descriptor - fitted).norm() <= DRIFT * fitted.norm():
+            raise ValueError(
+                f"training image {index} no longer gives its fitted descriptor: the image, the "
+                "net's architecture or its weights have changed, or the net is in training mode"
+            )
+        return regions, image, label
+
+    def _contrast(
+        self, logits: Tensor, target: Class | None, versus: Class | None
+    ) -> tuple[int, int | None, Tensor]:
+        """The two classes, and the vector that picks their score out of the logits."""
+        chosen = int(logits.argmax()) if target is None else self._number("target", target)
+        rival = None if versus is None else self._number("versus", versus)
+        if rival == chosen:
+            raise ValueError(f"versus={versus!r} is the target class itself; name another")
+        contrast = torch.zeros_like(self.beta[0])
+        contrast[chosen] = 1
+        if rival is not None:
+            contrast[rival] = -1
+        return chosen, rival, contrast
+
+    def _number(self, argument: str, value: Any) -> int:
+        if isinstance(value, str) and self.class_names.count(value) == 1:
+            return self.class_names.index(value)
+        if hasattr(value, "__index__") and 0 <= value < len(self.class_names):
+            return operator.index(value)
+        raise ValueError(
+            f"{argument}={value!r} is neither a class number from 0 to "
+            f"{len(self.class_names) - 1} nor the name of exactly one class"
+        )
+
+    def _match(
+        self,
+        index: int,
+        test: Regions,
+        test_image: Tensor,
+        influence: Tensor,
+        image_share: Tensor,
+        exact: bool,
+    ) -> Match:
+        train, image, label = self._train_regions(index)
+        kernel = train.kernel(test, exact).cpu()
+        total = float(kernel.sum())
+        fractions = kernel / total if total else kernel
+        group = strongest_group(fractions, cell_boxes(train.grids), cell_boxes(test.grids))
+        return Match(
+            index=index,
+            label=label,
+            share=group.total * float(image_share),
+            image_share=float(image_share),
+            train_box=_in_pixels(group.train_box, image.shape),
+            test_box=_in_pixels(group.test_box, test_image.shape),
+            pair=group.pair,
+            image=image.cpu(),
+            grids=train.grids,
+            totals=Heatmaps(*(float(influence) * fractions.sum(axis) for axis in (1, 0))),
+        )
+
+
+def _check_net(net: Any) -> None:
+    if not isinstance(net, AlphaNet):
+        raise TypeError(
+            f"expected an AlphaNet, not a {type(net).__name__}. For an ordinary classifier, wrap "
+            "its layers before the global pool: AlphaNet(layers, channels, classes, alpha=None)"
+        )
+
+
+def _check_memory(net: AlphaNet, count: int) -> None:
+    size, weight = net.classifier.in_features, net.classifier.weight
+    rank = min(count, size)
+    descriptors = count * size * max(4, weight.itemsize)
+    solver = 8 * 4 * count * rank + 8 * 4 * weight.numel()  # a few float64 copies of each
+    advice = "Build the net with a smaller dim, such as dim=8192, or fit on fewer images."
+    what = f"Fitting {count:,} descriptors of {size:,} entries"
+    memory.require(descriptors + solver, weight.device, what, advice)
+
+
+def _working_copy(net: AlphaNet) -> AlphaNet:
+    """At least float32, since influences cancel too much for half precision."""
+    return copy.deepcopy(net).eval().to(widened(net.classifier.bias).dtype)
+
+
+def _fold_shift(net: AlphaNet) -> tuple[Tensor, Tensor]:
+    """Make a batch-norm head a pure scaling, and return the last layer that decides as before."""
+    weight, bias = net.classifier.weight.clone(), net.classifier.bias.clone()
+    if isinstance(net.norm, nn.BatchNorm1d) and net.norm.running_mean is not None:
+        bias += weight @ net.norm(torch.zeros_like(weight[:1]))[0]
+        net.norm.running_mean.zero_()
+        net.norm.bias.zero_()
+    return weight, bias
+
+
+def _head_of(net: AlphaNet) -> dict[str, Any]:
+    """The settings that change a net's function without showing in its `state_dict`."""
+    return {
+        "scales": list(net.scales),
+        "root_before_sketch": net.root_first,
+        "eps": [getattr(part, "eps", None) for part in (net.pool, net.norm)],
+    }
+
+
+def _maps(net: AlphaNet, image: Tensor) -> list[Tensor]:
+    # One image at a time: sizes may differ, and a GPU's rounding depends on the batch.
+    return net.features(image[None].to(net.classifier.bias))
+
+
+def _bar(count: int, description: str, shown: bool) -> Iterable[int]:
+    from tqdm import trange
+
+    return trange(count, desc=description, leave=False, disable=not shown)
+
+
+def _in_pixels(box: Box, shape: Sequence[int]) -> Box:
+    return box[0] * shape[2], box[1] * shape[1], box[2] * shape[2], box[3] * shape[1]

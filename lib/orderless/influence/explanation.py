@@ -1,0 +1,106 @@
+"""One explained decision."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from orderless.influence.grouping import Box, Grids, spread
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Heatmaps(NamedTuple):
+    train: Tensor
+    test: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """A region of a training image, and the region of the test image that it matched.
+
+    Shares are fractions of all the evidence on their side. Boxes are (x0, y0, x1, y1) in pixels.
+    """
+
+    index: int  # in the training set
+    label: int
+    share: float  # of the two regions
+    image_share: float  # of the whole training image
+    train_box: Box
+    test_box: Box
+    pair: tuple[int, int]  # the strongest entry of γ
+    image: Tensor = field(repr=False)
+    grids: Grids = field(repr=False)
+    totals: Heatmaps = field(repr=False)  # γ summed for each location of either image
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """`influence` and `specific` are (N,), and each sums to `score - bias`."""
+
+    image: Tensor
+    grids: Grids
+    class_names: list[str]
+    logits: Tensor
+    target: int
+    versus: int | None
+    against: bool
+    bias: float
+    influence: Tensor
+    specific: Tensor
+    matches: list[Match]
+    original: int | None  # what the net's own last layer decides; None if it was never trained
+
+    @property
+    def prediction(self) -> int:
+        return int(self.logits.argmax())
+
+    @property
+    def score(self) -> float:
+        """The target's logit, less that of `versus`."""
+        rival = 0 if self.versus is None else self.logits[self.versus]
+        return float(self.logits[self.target] - rival)
+
+    @property
+    def title(self) -> str:
+        side, names = "against" if self.against else "for", self.class_names
+        rival = "" if self.versus is None else f" rather than {names[self.versus]}"
+        return f"Evidence {side} {names[self.target]}{rival}"
+
+    @property
+    def note(self) -> str | None:
+        """A caution, if this is not the decision that the original net would have made."""
+        if self.original is None or self.original == self.prediction:
+            return None
+        theirs, ours = self.class_names[self.original], self.class_names[self.prediction]
+        return f"The original last layer decides {theirs}; the refitted one decides {ours}."
+
+    def heatmap(self, match: Match | int) -> Heatmaps:
+        """Where a match's image has its influence: (H, W) for the training and the test image.
+
+        Each sums to `influence[match.index]`. A number picks one of `matches`.
+        """
+        chosen = self.matches[match] if isinstance(match, int) else match
+        return Heatmaps(
+            spread(chosen.totals.train, chosen.grids, chosen.image.shape[1:]),
+            spread(chosen.totals.test, self.grids, self.image.shape[1:]),
+        )
+
+    def plot(self, *, heatmaps: bool = False, figure: Any = None) -> "Figure":
+        """Draw the test image amid its matches, on a new figure or on a given (sub)figure."""
+        from orderless.influence.picture import draw
+
+        return draw(self, heatmaps, figure)
+
+    def _repr_png_(self) -> bytes:
+        return self.plot()._repr_png_()  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        lines = [f"{self.title}: score {self.score:.2f}, of which {self.bias:.2f} is the bias"]
+        lines += [
+            f"  training image {match.index} ({self.class_names[match.label]}): "
+            f"region {match.share:.1%}, whole image {match.image_share:.1%}"
+            for match in self.matches
+        ]
+        return "\n".join([*lines, self.note] if self.note else lines)

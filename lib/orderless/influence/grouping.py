@@ -1,0 +1,67 @@
+"""From pairs of locations to regions of images."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+RADIUS = 0.15  # the paper's, in coordinates that run from 0 to 1 along each side
+Box = tuple[float, float, float, float]
+Grids = Sequence[tuple[int, int]]
+
+
+class Group(NamedTuple):
+    total: float  # of γ over the group's pairs
+    pair: tuple[int, int]  # the strongest: a training location and a test location
+    train_box: Box  # around the group's locations, from 0 to 1
+    test_box: Box
+
+
+def cell_boxes(grids: Grids) -> Tensor:
+    """(n, 4): each location's (x0, y0, x1, y1) from 0 to 1, by map (h, w) and then row-major."""
+    boxes = []
+    for height, width in grids:
+        corners = torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1).double()
+        boxes.append(torch.cat([corners, corners + 1], 1) / torch.tensor([width, height] * 2))
+    return torch.cat(boxes)
+
+
+def strongest_group(
+    gamma: Tensor, train_cells: Tensor, test_cells: Tensor, radius: float = RADIUS
+) -> Group:
+    """The largest entry of γ (n, ñ), with the pairs whose two ends both lie within `radius` of it.
+
+    >>> cells = cell_boxes([(1, 10)])
+    >>> strongest_group(torch.diag(torch.arange(10.0)), cells, cells)[:3]
+    (17.0, (9, 9), (0.8, 0.0, 1.0, 1.0))
+    """
+    if gamma.shape != (len(train_cells), len(test_cells)):
+        counts = f"{len(train_cells)} and {len(test_cells)}"
+        raise ValueError(f"gamma is {tuple(gamma.shape)}, but the images have {counts} locations")
+    i, j = divmod(int(gamma.argmax()), gamma.shape[1])
+    rows, columns = _near(train_cells, i, radius), _near(test_cells, j, radius)
+    total = float(gamma[rows][:, columns].sum())
+    return Group(total, (i, j), _around(train_cells[rows]), _around(test_cells[columns]))
+
+
+def spread(values: Tensor, grids: Grids, size: Sequence[int]) -> Tensor:
+    """A value per location as an image (H, W) with the same sum: each fills its cell evenly."""
+
+    def overlaps(cells: int, pixels: int) -> Tensor:
+        edges = torch.linspace(0, cells, pixels + 1, dtype=torch.float64)
+        return (edges[:, None] - torch.arange(cells)).clamp(0, 1).diff(dim=0).to(values)
+
+    maps = zip(values.split([h * w for h, w in grids]), grids, strict=True)
+    layers = [overlaps(h, size[0]) @ v.view(h, w) @ overlaps(w, size[1]).T for v, (h, w) in maps]
+    return torch.stack(layers).sum(0)
+
+
+def _near(cells: Tensor, index: int, radius: float) -> Tensor:
+    centres = (cells[:, :2] + cells[:, 2:]) / 2
+    return (centres - centres[index]).norm(dim=1) <= radius + 1e-9
+
+
+def _around(cells: Tensor) -> Box:
+    x0, y0, x1, y1 = cells[:, :2].amin(0).tolist() + cells[:, 2:].amax(0).tolist()
+    return x0, y0, x1, y1
