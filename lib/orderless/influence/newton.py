@@ -39,6 +39,7 @@ def minimise(x: Tensor, labels: Tensor, l2: float, start: Tensor, tolerance: flo
             break
         first, best = first or size, min(best, size)
         step = _newton_step(x, squares, logits.softmax(1), penalty, gradient, (size / first) ** 0.5)
+        step -= step.mean(1, keepdim=True)
         value, slope, change = objective(logits, w), (gradient * step).sum(), x @ step
         # Near the optimum the objective is flat to rounding, and only the gradient shows progress.
         rate, settled = 1.0, bool(-slope < 1e-11 * max(float(value), 1e-2))

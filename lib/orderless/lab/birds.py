@@ -14,7 +14,7 @@ Birds = Cub | DrawnBirds
 
 @dataclass(frozen=True)
 class BirdSetup:
-    """Runs extend this, so that they are stored under their data, image size and backbone."""
+    """A field of each run, so that it is stored under its data, image size and backbone."""
 
     data: str
     size: int

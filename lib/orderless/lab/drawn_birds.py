@@ -37,6 +37,10 @@ class DrawnBirds(Dataset):
         parts = self._draw(index)[1].resize((self.size, self.size), Image.Resampling.NEAREST)
         return {name: torch.tensor(np.array(parts) == code) for code, name in enumerate(PARTS)}
 
+    def box(self, index: int) -> Tensor:
+        """The bird's (x0, y0, x1, y1) in pixels."""
+        return torch.tensor(self._draw(index)[1].getbbox()) * self.size / CANVAS
+
     def _draw(self, index: int) -> tuple[Image.Image, Image.Image]:
         chance = random.Random(2 * (int(index) % len(self)) + self.train)
         blotches = np.random.default_rng(chance.getrandbits(32)).integers(-35, 35, (6, 6, 3))

@@ -23,7 +23,7 @@ class Estimate(NamedTuple):
         return self.mean + self.margin
 
     def __format__(self, spec: str) -> str:
-        spec = spec or ".1f"
+        spec = f"{spec}.1f" if spec in ("", "+") else spec
         margin = "" if math.isnan(self.margin) else f" ± {self.margin:{spec.lstrip('+')}}"
         lost = f" ({self.missing} of {self.size + self.missing} diverged)" if self.missing else ""
         return f"{self.mean:{spec}}{margin}{lost}" if self.size else lost.strip(" ()")

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from orderless.lab.stats import Estimate, estimate
 
@@ -20,6 +21,8 @@ COLOURS = {
     "sorted": BLUE,
     "sorted, exponential": SKY,
     "average": PURPLE,
+    "root first": BLUE,
+    "root after sketch": ORANGE,
 }
 PAPER_MARK: dict[str, Any] = {"marker": "D", "markerfacecolor": "white", "linestyle": "none"}
 
@@ -28,10 +31,25 @@ def colour(method: str) -> Any:
     return COLOURS.get(method, GREY)
 
 
+def alpha_colour(alpha: float) -> Any:
+    return sns.color_palette("viridis", as_cmap=True)((alpha - 1) / 2.4)
+
+
 def subplots(rows: int = 1, columns: int = 1, *, size: tuple[float, float], **options: Any) -> Any:
     """`plt.subplots` in the shared style; `size` is the whole figure's, in inches."""
+    figure = _figure(size)
+    return figure, figure.subplots(rows, columns, **options)
+
+
+def subfigures(rows: int, columns: int, *, size: tuple[float, float]) -> Any:
+    """A figure and its panels, each of which can hold an explanation."""
+    figure = _figure(size)
+    return figure, figure.subfigures(rows, columns, wspace=0.04, hspace=0.02)
+
+
+def _figure(size: tuple[float, float]) -> Figure:
     sns.set_theme(context="notebook", style="whitegrid", palette="colorblind", font_scale=0.85)
-    return plt.subplots(rows, columns, figsize=size, layout="constrained", **options)
+    return plt.figure(figsize=size, layout="constrained")
 
 
 def band(axes: Axes, x: Any, estimates: list[Estimate], color: Any, **line: Any) -> None:
