@@ -113,6 +113,18 @@ def test_a_transformers_map_is_its_normalised_patch_tokens():
     assert_close(backbone(x), expected)
 
 
+@pytest.mark.parametrize("name", ["resnet18", "vgg11", "efficientnet_b0"])
+def test_the_cell_offset_is_the_centre_of_the_receptive_field(name):
+    stage = {"resnet18": 2, "vgg11": 3, "efficientnet_b0": 2}[name]  # each has stride 8
+    net = AlphaNet.from_timm(name, 2, pretrained=False, dim=8, stage=stage).eval()
+    x = torch.rand(2, 3, 128, 128, requires_grad=True)
+    net.backbone(x)[..., 8, 8].sum().backward()
+    reach = x.grad.abs().sum((0, 1, 2))
+    # Squeeze-and-excitation lets a location see everything, faintly.
+    centre = (reach.square() * (torch.arange(128) + 0.5)).sum() / reach.square().sum()
+    assert centre.item() / 8 - 8.5 == pytest.approx(net.cell_offset, abs=0.15)
+
+
 def test_a_huge_full_head_is_refused_at_once():
     with pytest.raises(MemoryError, match=r"1,677\.7 GB.*dim=8192"):
         AlphaNet(nn.Identity(), 2048, 100_000)

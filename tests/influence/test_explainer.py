@@ -125,6 +125,17 @@ def test_boxes_land_on_the_cue(scales, exact):
     assert e.heatmap(0).test[4:8, 48:52].sum() > 0.7 * e.influence[1]
 
 
+def test_boxes_and_heat_follow_the_backbones_offset(explainer, image):
+    plain = explainer.explain(image)
+    explainer.net.backbone.cell_offset = -0.5
+    shifted = explainer.explain(image)
+    assert shifted.matches[0].test_box == pytest.approx(
+        [max(0, v - 2) for v in plain.matches[0].test_box]
+    )
+    assert_close(shifted.heatmap(0).test[2:-2, 2:-2], plain.heatmap(0).test[4:, 4:])
+    assert_close(shifted.heatmap(0).test.sum(), plain.heatmap(0).test.sum())
+
+
 def test_fit_leaves_the_net_alone_and_reports(make_net, train_set, capsys):
     net = make_net(norm="batch")
     before = copy.deepcopy(net.state_dict())

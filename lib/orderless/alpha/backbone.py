@@ -2,6 +2,8 @@
 
 import inspect
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ class TimmBackbone(nn.Module):
 
     A VGG is cut before its last max pool. `stage` picks an earlier map, by timm's `out_indices`.
     Images are stretched to whole patches, or to the model's one size if it accepts no other.
+    `cell_offset` says how far, in cells, a location's view is centred from the middle of its cell.
     """
 
     mean: Tensor
@@ -58,8 +61,9 @@ class TimmBackbone(nn.Module):
         for statistic in ("mean", "std"):
             self.register_buffer(statistic, torch.tensor(config[statistic]).view(-1, 1, 1))
 
-        with torch.no_grad():
+        with torch.no_grad(), _strided_layers(self.model) as strided:
             probe = self.eval()._output(torch.zeros(1, 3, *self.native))
+        self.cell_offset = _cell_offset(strided)
         self.channels = probe.shape[-1 if probe.dim() == 3 or self.channels_last else 1]
         self.fixed |= probe.dim() == 3 and not self.patch
         self.train()
@@ -77,3 +81,36 @@ class TimmBackbone(nn.Module):
     def _output(self, x: Tensor) -> Tensor:
         output = self.model(x) if self.staged else self.model.forward_features(x)
         return output if isinstance(output, Tensor) else output[-1]
+
+
+@contextmanager
+def _strided_layers(model: nn.Module) -> Iterator[dict[int, Any]]:
+    """Collect the first layer that shrinks the map to each new, smaller width."""
+    found: dict[int, Any] = {}
+
+    def note(layer: nn.Module, _: Any, output: Tensor) -> None:
+        if _last(layer.stride) > 1 and output.shape[-1] < min(found, default=math.inf):
+            found[output.shape[-1]] = layer
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d):
+                hooks.enter_context(layer.register_forward_hook(note))
+        yield found
+
+
+def _cell_offset(strided: dict[int, Any]) -> float:
+    """A padded 3×3 layer of stride 2 centres on the first of its two pixels, not between them.
+
+    In a ResNet this adds up to nearly half a cell, up and to the left.
+    """
+    offset = 0.0
+    for layer in strided.values():
+        size, stride, padding = map(_last, (layer.kernel_size, layer.stride, layer.padding))
+        # Without padding of its own, a layer is centred or is padded by its caller.
+        offset = (offset + ((size - stride) / 2 - padding if padding or size == 1 else 0)) / stride
+    return max(-0.5, min(0.5, offset))
+
+
+def _last(value: Any) -> int:
+    return value[-1] if isinstance(value, tuple | list) else value

@@ -31,7 +31,8 @@ class AlphaNet(nn.Module):
     """RGB images (B, 3, H, W) in [0, 1] -> logits (B, num_classes).
 
     Args:
-        backbone: maps images to features (B, channels, h, w).
+        backbone: maps images to features (B, channels, h, w). If it has a `cell_offset`,
+            explanations shift their boxes by that many cells.
         alpha: where α starts. None gives the baseline, a plain mean and a linear layer, to which
             `learn`, `dim`, `norm`, `eps` and `seed` do not apply.
         dim: the size of the sketch. None keeps all channels² entries.
@@ -139,6 +140,10 @@ class AlphaNet(nn.Module):
 
     def classify(self, descriptors: Tensor) -> Tensor:
         return self.classifier(self.dropout(descriptors).to(self.classifier.weight.dtype))
+
+    @property
+    def cell_offset(self) -> float:
+        return getattr(self.backbone, "cell_offset", 0.0)
 
     def last_layer_is_trained(self) -> bool:
         """Has it left the range that it starts in? Its bias starts at exactly zero."""

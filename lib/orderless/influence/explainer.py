@@ -161,6 +161,7 @@ class Explainer:
         return Explanation(
             image=image.detach().to("cpu", copy=True),
             grids=test.grids,
+            cell_offset=self.net.cell_offset,
             class_names=self.class_names,
             logits=logits,
             target=chosen,
@@ -294,7 +295,8 @@ class Explainer:
         kernel = train.kernel(test, exact).cpu()
         total = float(kernel.sum())
         fractions = kernel / total if total else kernel
-        group = strongest_group(fractions, cell_boxes(train.grids), cell_boxes(test.grids))
+        cells = [cell_boxes(each.grids, self.net.cell_offset) for each in (train, test)]
+        group = strongest_group(fractions, cells[0], cells[1])
         return Match(
             index=index,
             label=label,

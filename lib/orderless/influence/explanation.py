@@ -41,6 +41,7 @@ class Explanation:
 
     image: Tensor
     grids: Grids
+    cell_offset: float
     class_names: list[str]
     logits: Tensor
     target: int
@@ -83,8 +84,8 @@ class Explanation:
         """
         chosen = self.matches[match] if isinstance(match, int) else match
         return Heatmaps(
-            spread(chosen.totals.train, chosen.grids, chosen.image.shape[1:]),
-            spread(chosen.totals.test, self.grids, self.image.shape[1:]),
+            spread(chosen.totals.train, chosen.grids, chosen.image.shape[1:], self.cell_offset),
+            spread(chosen.totals.test, self.grids, self.image.shape[1:], self.cell_offset),
         )
 
     def plot(self, *, heatmaps: bool = False, figure: Any = None) -> "Figure":

@@ -18,12 +18,17 @@ class Group(NamedTuple):
     test_box: Box
 
 
-def cell_boxes(grids: Grids) -> Tensor:
-    """(n, 4): each location's (x0, y0, x1, y1) from 0 to 1, by map (h, w) and then row-major."""
+def cell_boxes(grids: Grids, offset: float = 0.0) -> Tensor:
+    """(n, 4): each location's (x0, y0, x1, y1) from 0 to 1, by map (h, w) and then row-major.
+
+    `offset` shifts every box by that many cells along both sides; see `AlphaNet.cell_offset`.
+    """
     boxes = []
     for height, width in grids:
         corners = torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1).double()
-        boxes.append(torch.cat([corners, corners + 1], 1) / torch.tensor([width, height] * 2))
+        boxes.append(
+            (torch.cat([corners, corners + 1], 1) + offset) / torch.tensor([width, height] * 2)
+        )
     return torch.cat(boxes)
 
 
@@ -45,12 +50,13 @@ def strongest_group(
     return Group(total, (i, j), _around(train_cells[rows]), _around(test_cells[columns]))
 
 
-def spread(values: Tensor, grids: Grids, size: Sequence[int]) -> Tensor:
+def spread(values: Tensor, grids: Grids, size: Sequence[int], offset: float) -> Tensor:
     """A value per location as an image (H, W) with the same sum: each fills its cell evenly."""
 
     def overlaps(cells: int, pixels: int) -> Tensor:
         edges = torch.linspace(0, cells, pixels + 1, dtype=torch.float64)
-        return (edges[:, None] - torch.arange(cells)).clamp(0, 1).diff(dim=0).to(values)
+        covered = (edges[:, None] - offset - torch.arange(cells)).clamp(0, 1).diff(dim=0)
+        return (covered / covered.sum(0)).to(values)
 
     maps = zip(values.split([h * w for h, w in grids]), grids, strict=True)
     layers = [overlaps(h, size[0]) @ v.view(h, w) @ overlaps(w, size[1]).T for v, (h, w) in maps]
@@ -63,5 +69,5 @@ def _near(cells: Tensor, index: int, radius: float) -> Tensor:
 
 
 def _around(cells: Tensor) -> Box:
-    x0, y0, x1, y1 = cells[:, :2].amin(0).tolist() + cells[:, 2:].amax(0).tolist()
+    x0, y0, x1, y1 = torch.cat([cells[:, :2].amin(0), cells[:, 2:].amax(0)]).clamp(0, 1).tolist()
     return x0, y0, x1, y1

@@ -19,6 +19,7 @@ from orderless.influence.grouping import Box
 
 COLOURS = ("#E69F00", "#56B4E9", "#009E73", "#F0E442", "#CC79A7", "#D55E00")  # Okabe and Ito
 AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
+OVER_LINKS = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
 CELL_INCHES, CAPTION_CHARACTERS = 2.1, 28
 
 
@@ -49,7 +50,7 @@ def draw(e: Explanation, heatmaps: bool, figure: Any) -> Figure:
         _photo(axes, match.image, heat[number].train if heat else None)
         name = _wrapped(e.class_names[match.label], CAPTION_CHARACTERS)
         shares = f"region {match.share:.1%}, image {match.image_share:.1%}"
-        axes.set_title(f"{name}\n{shares}", fontsize=8.5, pad=3, **AS_TYPED)
+        axes.set_title(f"{name}\n{shares}", fontsize=8.5, pad=3, bbox=OVER_LINKS, **AS_TYPED)
         # Matches often share their test region; nest the frames so that each stays visible.
         inset = (
             0.008
@@ -60,8 +61,7 @@ def draw(e: Explanation, heatmaps: bool, figure: Any) -> Figure:
         start = _frame(test, match.test_box, colour, inset, "top" if above else "right")
         end = _frame(axes, match.train_box, colour, 0, "bottom" if above else "left")
         link = ConnectionPatch(start, end, test.transData, axes.transData, **_line(colour, 1.5))
-        link.set_in_layout(False)
-        figure.add_artist(link)
+        axes.add_artist(link).set(clip_on=False, in_layout=False)
     return figure
 
 

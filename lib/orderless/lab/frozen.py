@@ -12,7 +12,7 @@ from orderless.lab.paths import cache_folder
 
 
 class FrozenBackbone(nn.Module):
-    """`TimmBackbone` without gradients. Its weights load only if an image is new.
+    """`TimmBackbone` without gradients. Its weights load when first needed.
 
     Maps are filed under the pixels themselves, so a changed image never meets a stale one.
     """
@@ -28,6 +28,10 @@ class FrozenBackbone(nn.Module):
         maps = [lookup(self.name, self.stage, each, images.device) for each in pixels]
         return torch.from_numpy(np.stack(maps)).to(images)
 
+    @property
+    def cell_offset(self) -> float:
+        return _model(self.name, self.stage, torch.device("cpu")).cell_offset
+
     def extra_repr(self) -> str:
         return self.name + ("" if self.stage is None else f", stage={self.stage}")
 
@@ -39,7 +43,7 @@ def _feature_map(name: str, stage: int | None, rgb: np.ndarray, device: torch.de
 
 
 @cache
-def _model(name: str, stage: int | None, device: torch.device) -> nn.Module:
+def _model(name: str, stage: int | None, device: torch.device) -> TimmBackbone:
     with torch.random.fork_rng(devices=[]):  # or a run would depend on what is already cached
-        model: nn.Module = TimmBackbone(name, stage=stage).eval()
+        model = TimmBackbone(name, stage=stage).eval()
     return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
