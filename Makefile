@@ -22,8 +22,9 @@ test: $(SETUP)
 lab: $(SETUP)
 	$(RUN) jupyterlab notebooks
 
+# Stops glibc from handing large blocks back, which charges page faults to operators at random.
 bench: $(SETUP)
-	$(RUN) orderless.lab.benchmark
+	MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000 $(RUN) orderless.lab.benchmark
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "orderless needs Python 3.11 or later: set PYTHON=")'

@@ -20,6 +20,7 @@ COLOURS = {
     "k=4": RED,
     "sorted": BLUE,
     "sorted, exponential": SKY,
+    "sorted, frozen": BROWN,
     "average": PURPLE,
     "root first": BLUE,
     "root after sketch": ORANGE,

@@ -58,7 +58,12 @@ def sweep(
 
 def paper_runs(study: Study, name: str) -> pd.DataFrame:
     """What the `paper` profile has stored for a sweep; empty if nobody has run it."""
-    path = committed_results(study.name, "paper") / f"{name}.jsonl"
+    return committed_runs(study.name, name, "paper")
+
+
+def committed_runs(notebook: str, name: str, profile: str = "standard") -> pd.DataFrame:
+    """All that a notebook has stored for a sweep, oldest first."""
+    path = committed_results(notebook, profile) / f"{name}.jsonl"
     return _frame(results.read_file(path) if path.exists() else [])
 
 

@@ -86,10 +86,15 @@ def _resume(job: Job, stateful: list[Any]) -> tuple[int, list[Row]]:
     return saved["epoch"], saved["rows"]
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
-    """bfloat16 autocast on GPUs that have it. Unlike float16 it needs no loss scaling."""
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast("cuda" if native else "cpu", torch.bfloat16, enabled=native)
+def mixed_precision(device: torch.device, *, cpu_too: bool = False) -> torch.autocast:
+    """bfloat16 autocast where the hardware has it. Unlike float16 it needs no loss scaling.
+
+    On a CPU it repays its casts only in larger networks, which ask for it with `cpu_too`.
+    """
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.autocast("cuda", torch.bfloat16)
+    native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.autocast("cpu", torch.bfloat16, enabled=cpu_too and native)
 
 
 def error_percent(net: nn.Module, images: Images, batch_size: int = 100) -> float:

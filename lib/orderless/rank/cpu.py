@@ -85,6 +85,6 @@ def _run(
 
 def _tiles(lengths: list[int], dtype: type[np.floating[Any]]) -> tuple[np.ndarray, ...]:
     """Scratch memory in which no vector straddles two cache lines."""
-    memory = np.empty(sum(lengths) + LANES, dtype)
+    memory = np.empty(sum(lengths) + 2 * LANES, dtype)  # to align, and for a last whole vector
     skip = -memory.ctypes.data % 64 // memory.itemsize
     return tuple(memory[start:stop] for start, stop in pairwise(accumulate(lengths, initial=skip)))

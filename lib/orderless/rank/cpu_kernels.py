@@ -1,7 +1,8 @@
 """numba kernels. A vector holds one pixel of 16 channels, so all lanes follow the same taps.
 
 Each job is copied into a tile, pooled there, and copied back. A job owns everything that it
-writes, so results do not depend on how jobs are shared among threads.
+writes, so results do not depend on how jobs are shared among threads. Inner loops move whole
+vectors even in a narrower tile, which saves a branch: the spare lanes are dropped, or get 0 added.
 
 `ranks` is a tuple whose length is the number of ranks. That makes the number part of the type,
 and numba compiles, and caches, one unrolled kernel for each.
@@ -13,9 +14,10 @@ from typing import Any
 from numba import njit
 
 from orderless.rank.cpu_tiles import helper, inline, place_job, prefetch_next, read_tile, write_tile
-from orderless.rank.simd import load, pointer, registers, splat, store, where
+from orderless.rank.simd import LANES, any_nan, load, pointer, registers, splat, store, where
 
 kernel = njit(nogil=True, cache=True, error_model="numpy")
+LONGEST_RUN = 256  # windows whose weight gradients may be summed in float32
 
 
 @kernel
@@ -41,15 +43,16 @@ def forward(
             run, corner, count = _start_run(window, axes, pitch, listed)
             for _ in range(run):
                 prefetch_next(pointer(x), window * ahead, ahead, pixels, upcoming, plan)
-                _rank_window(x_tile, corner, pitch, listed, count, ranks, top, tap, pointer(taps))
+                _rank_window(x_tile, corner, listed, count, ranks, top, tap, pointer(taps))
                 at = (sample * windows + window) * channels + channel
                 if weights is None:
                     result = top[last]
                     store(pointer(taps), at, lanes, tap[last])
                 else:
+                    _silence_infinities(top, weight, ranks, zero)
                     result = zero
                     for rank in range(len(ranks)):
-                        result = result + weight[rank] * _weighable(top[rank], weight[rank], zero)
+                        result = result + weight[rank] * top[rank]
                         store(pointer(taps), rank * rank_stride + at, lanes, tap[rank])
                 store(out_tile, window * pitch, pitch, result if count else splat(-inf, x_tile))
                 window, corner = window + 1, corner + axes[2][3] * pitch
@@ -60,7 +63,6 @@ def forward(
 def _rank_window(
     tile: Any,
     corner: int,
-    pitch: int,
     listed: Any,
     count: int,
     ranks: Any,
@@ -71,13 +73,12 @@ def _rank_window(
     """Fill `top` and `tap` with a window's largest values, by insertion."""
     for rank in range(len(ranks)):
         top[rank], tap[rank] = splat(-inf, tile), splat(0, taps)
-    nan, nan_tap = splat(0, tile), splat(0, taps)
+    probe = splat(0, tile)
     # Going backwards with >= sends ties to the first tap, and lets a real -inf in.
     for entry in range(count - 1, -1, -1):
-        value = load(tile, corner + listed[2 * entry], pitch)
+        value = load(tile, corner + listed[2 * entry], LANES)
         origin = splat(listed[2 * entry + 1], taps)
-        no_nan_yet = nan == nan
-        nan, nan_tap = where(no_nan_yet, value, nan), where(no_nan_yet, origin, nan_tap)
+        probe = probe + value
         for rank in range(len(ranks)):
             wins = value >= top[rank]
             top[rank], value = where(wins, value, top[rank]), where(wins, top[rank], value)
@@ -85,9 +86,12 @@ def _rank_window(
     for rank in range(1, len(ranks)):
         if rank >= count:
             top[rank], tap[rank] = top[rank - 1], tap[rank - 1]
-    no_nan = nan == nan
-    for rank in range(len(ranks)):
-        top[rank], tap[rank] = where(no_nan, top[rank], nan), where(no_nan, tap[rank], nan_tap)
+    if any_nan(probe):  # rare, so it gets a pass of its own. The last NaN takes every rank.
+        for entry in range(count):
+            value = load(tile, corner + listed[2 * entry], LANES)
+            for rank in range(len(ranks)):
+                top[rank] = where(value == value, top[rank], value)
+                tap[rank] = where(value == value, tap[rank], listed[2 * entry + 1])
 
 
 @kernel
@@ -110,6 +114,7 @@ def backward(
     zero, wide_zero = splat(0, grad_tile), splat(0, pointer(sums))
     weight, share, top = registers(zero, ranks), registers(zero, ranks), registers(zero, ranks)
     tap, total = registers(splat(0, pointer(taps)), ranks), registers(wide_zero, ranks)
+    partial = registers(zero, ranks)  # a run's part of `total`, which is float64 and slower
     rank_stride, ahead = batch * windows * channels, -(-pixels // windows)
 
     for job in range(jobs[0], jobs[1]):
@@ -127,10 +132,13 @@ def backward(
         window = 0
         while window < windows:
             run, corner, count = _start_run(window, axes, pitch, listed)
+            for rank in range(len(ranks)):
+                partial[rank] = zero
             for _ in range(run):
                 prefetch_next(pointer(grad_x), window * ahead, ahead, pixels, place, plan)
                 if x is not None:
                     prefetch_next(pointer(x), window * ahead, ahead, pixels, upcoming, plan)
+                prefetch_next(pointer(grad), window, 1, windows, upcoming, plan)
                 incoming = load(grad_tile, window * pitch, pitch)
                 at = (sample * windows + window) * channels + channel
                 for rank in range(len(ranks)):
@@ -138,18 +146,20 @@ def backward(
                     share[rank], top[rank] = incoming * weight[rank], zero
                 for entry in range(count):
                     offset, number = corner + listed[2 * entry], listed[2 * entry + 1]
-                    value = zero if x is None else load(x_tile, offset, pitch)
-                    added = load(grad_x_tile, offset, pitch)
+                    value = zero if x is None else load(x_tile, offset, LANES)
+                    added = load(grad_x_tile, offset, LANES)
                     for rank in range(len(ranks)):
                         chosen = tap[rank] == number
                         added = where(chosen, added + share[rank], added)
                         top[rank] = where(chosen, value, top[rank])
-                    store(grad_x_tile, offset, pitch, added)
+                    store(grad_x_tile, offset, LANES, added)
                 if x is not None:
+                    _silence_infinities(top, weight, ranks, zero)
                     for rank in range(len(ranks)):
-                        term = incoming * _weighable(top[rank], weight[rank], zero)
-                        total[rank] = total[rank] + term
+                        partial[rank] = partial[rank] + incoming * top[rank]
                 window, corner = window + 1, corner + axes[2][3] * pitch
+            for rank in range(len(ranks)):
+                total[rank] = total[rank] + partial[rank]
         write_tile(pointer(grad_x), grad_x_tile, pixels, place, plan)
         if x is not None:
             for rank in range(len(ranks)):
@@ -158,8 +168,12 @@ def backward(
 
 
 @inline
-def _weighable(value: Any, weight: Any, zero: Any) -> Any:
-    return where((weight == 0) & ((value == inf) | (value == -inf)), zero, value)
+def _silence_infinities(top: Any, weight: Any, ranks: Any, zero: Any) -> None:
+    """Zero the infinite values whose weight is zero. Only the two ends need testing for any."""
+    if any_nan((top[0] + top[len(ranks) - 1]) * 0):
+        for rank in range(len(ranks)):
+            infinite = (top[rank] == inf) | (top[rank] == -inf)
+            top[rank] = where((weight[rank] == 0) & infinite, zero, top[rank])
 
 
 @inline
@@ -190,4 +204,4 @@ def _start_run(window: int, axes: Any, pitch: int, listed: Any) -> tuple[int, in
     room = width[0] - 1 - (w0 + (width[2] - 1) * width[5])
     run = room // width[3] + 1 if w0 >= 0 and room >= 0 else 1
     corner = ((d0 * height[0] + h0) * width[0] + w0) * pitch
-    return min(run, width[1] - window % width[1]), corner, count
+    return min(run, width[1] - window % width[1], LONGEST_RUN), corner, count
