@@ -3,9 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from torch import nn
 
 import orderless
+from orderless import memory
 
 
 def test_importing_loads_nothing_heavy_but_torch():
@@ -16,9 +18,10 @@ def test_importing_loads_nothing_heavy_but_torch():
     assert not heavy & set(loaded.split())
 
 
-def test_the_readmes_examples_run(tmp_path, monkeypatch):
-    readme = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
-    examples = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+@pytest.mark.parametrize("page", ["README.md", "docs/alpha.md", "docs/influence.md"])
+def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
+    text = (Path(__file__).parents[1] / page).read_text("utf-8")
+    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
     monkeypatch.chdir(tmp_path)
     exec("\n".join(examples), {})
@@ -30,3 +33,15 @@ def test_param_groups_hold_each_parameter_once():
     ordinary, logits = orderless.param_groups(net, lr=0.1, weight_decay=0.01)
     assert (len(ordinary["params"]), ordinary["weight_decay"]) == (2, 0.01)
     assert logits == {"params": [pool.logits], "lr": 0.1, "weight_decay": 0}
+
+
+def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "own").write_text("0::/job/step\n")
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    monkeypatch.setattr(memory, "OWN_CGROUP", tmp_path / "own")
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    orderless.AlphaNet(nn.Identity(), 512, 20)
+    (tmp_path / "job/memory.max").write_text("50000000\n")
+    with pytest.raises(MemoryError, match=r"0\.0 GB of memory is free"):
+        orderless.AlphaNet(nn.Identity(), 512, 20)

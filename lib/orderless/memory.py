@@ -1,6 +1,10 @@
 """Refuse work that cannot fit, before it starts."""
 
+from pathlib import Path
+
 import torch
+
+OWN_CGROUP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class TooLargeError(MemoryError, ValueError):
@@ -13,7 +17,19 @@ def free_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + reusable
     import psutil
 
-    return psutil.virtual_memory().available
+    used = psutil.Process().memory_info().rss
+    return min(
+        [psutil.virtual_memory().available, *(max(0, limit - used) for limit in _cgroup_limits())]
+    )
+
+
+def _cgroup_limits() -> list[int]:
+    """What Docker or Slurm allows this process. psutil sees only the whole machine."""
+    listed = OWN_CGROUP.read_text() if OWN_CGROUP.exists() else ""
+    own = Path(listed.partition("0::/")[2].partition("\n")[0])
+    files = [CGROUPS / group / "memory.max" for group in (own, *own.parents)]
+    texts = [file.read_text().strip() for file in files if file.exists()]
+    return [int(text) for text in texts if text.isdigit()]
 
 
 def require(size: float, device: torch.device, what: str, advice: str) -> None:

@@ -95,6 +95,8 @@ def test_compile_in_one_graph(options, backend, device):
         ("vit_tiny_patch16_224", {}, (192, 4, 6)),
         ("deit_tiny_distilled_patch16_224", {}, (192, 4, 6)),
         ("swin_tiny_patch4_window7_224", {}, (768, 2, 4)),
+        ("swin_tiny_patch4_window7_224", {"stage": -2}, (384, 4, 7)),
+        ("pit_ti_224", {}, (256, 7, 7)),
         ("levit_128s", {}, (384, 4, 4)),
     ],
 )

@@ -51,18 +51,22 @@ class TimmBackbone(nn.Module):
         else:
             options.pop("dynamic_img_size", None)
         self.fixed = config.get("fixed_input_size", False) and not options
-        self.channels_last = getattr(plan, "output_fmt", None) == "NHWC"
-        self.staged = stage is not None or isinstance(plan, timm.models.VGG)
+        if stage is None:  # a VGG's features end in a pool, and a PiT's are only its class token
+            stage = {timm.models.VGG: -2, timm.models.PoolingVisionTransformer: -1}.get(type(plan))
+        self.staged = stage is not None
         if self.staged:
-            options |= {"features_only": True, "out_indices": (-2 if stage is None else stage,)}
+            options |= {"features_only": True, "out_indices": (stage,)}
         else:
             options["num_classes"] = 0
         self.model: Any = timm.create_model(name, pretrained=pretrained, **options)
+        self.channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
         for statistic in ("mean", "std"):
             self.register_buffer(statistic, torch.tensor(config[statistic]).view(-1, 1, 1))
 
         with torch.no_grad(), _strided_layers(self.model) as strided:
             probe = self.eval()._output(torch.zeros(1, 3, *self.native))
+        if probe.dim() < 3 or (probe.dim() == 3 and probe.shape[1] < 4):
+            raise ValueError(f"{name} ends in no map of locations; pick one with stage, such as -1")
         self.cell_offset = _cell_offset(strided)
         self.channels = probe.shape[-1 if probe.dim() == 3 or self.channels_last else 1]
         self.fixed |= probe.dim() == 3 and not self.patch

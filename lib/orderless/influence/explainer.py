@@ -132,7 +132,7 @@ class Explainer:
             versus: explain the target's lead over this class.
             against: match the training images that lower the score, not those that raise it.
             order: "specific" ranks them by what sets this image apart from the mean training
-                image, "influence" as the paper does.
+                image, "influence" by their whole term, which is the paper's rule.
             exact: False divides an image's influence among its regions in Eq. 4's proportions.
         """
         if order not in ORDERS:
@@ -167,6 +167,7 @@ class Explainer:
             target=chosen,
             versus=rival,
             against=against,
+            order=order,
             bias=float(self.net.classifier.bias.double() @ contrast),
             influence=influence.to(logits.dtype),
             specific=specific.to(logits.dtype),
@@ -315,7 +316,8 @@ def _check_net(net: Any) -> None:
     if not isinstance(net, AlphaNet):
         raise TypeError(
             f"expected an AlphaNet, not a {type(net).__name__}. For an ordinary classifier, wrap "
-            "its layers before the global pool: AlphaNet(layers, channels, classes, alpha=None)"
+            "its input normalisation and its layers before the global pool: "
+            "AlphaNet(nn.Sequential(normalize, layers), channels, classes, alpha=None)"
         )
 
 

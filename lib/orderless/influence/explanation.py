@@ -47,6 +47,7 @@ class Explanation:
     target: int
     versus: int | None
     against: bool
+    order: str
     bias: float
     influence: Tensor
     specific: Tensor

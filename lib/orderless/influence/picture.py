@@ -69,11 +69,13 @@ def _summary(e: Explanation) -> str:
     probability = float(e.logits.softmax(0).max())
     gains, losses = float(e.influence.clamp(min=0).sum()), float(e.influence.clamp(max=0).sum())
     side = "against" if e.against else "for"
+    order = "specific influence" if e.order == "specific" else "influence"
+    key = f"Clockwise by {order}. Shares are of all the evidence {side}."
     lines = [
         f"The large image is taken for {e.class_names[e.prediction]} ({probability:.0%})",
         f"score {e.score:.1f} = {gains:.1f} for − {abs(losses):.1f} against "
         f"{'−' if e.bias < 0 else '+'} {abs(e.bias):.1f} bias",
-        f"Shares are of all the evidence {side}." if e.matches else f"No evidence {side} it.",
+        key if (losses if e.against else gains) else f"No evidence {side} it.",
     ]
     return "\n".join([*lines, e.note] if e.note else lines)
 

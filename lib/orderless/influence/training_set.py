@@ -25,8 +25,9 @@ def checked_image(image: Any, name: str = "the image") -> Tensor:
     low, high = map(float, image.detach().aminmax())
     if not -ROUNDING <= low <= high <= 1 + ROUNDING:
         raise ValueError(
-            f"{wanted}, but they run from {low:.3g} to {high:.3g}. The net normalises images "
-            "itself, so leave out Normalize, and clamp after a bicubic resize."
+            f"{wanted}, but they run from {low:.3g} to {high:.3g}. Clamp after a bicubic resize, "
+            "and leave out Normalize: from_timm's backbones do it themselves, and one of your own "
+            "should start with it."
         )
     return image.detach()
 

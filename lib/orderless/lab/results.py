@@ -45,8 +45,8 @@ def _parse(line: str, place: str) -> Record:
     except (ValueError, KeyError, TypeError):
         record, version = {}, FORMAT
     if version != FORMAT:
-        raise ValueError(f"{place} has format {version}, not {FORMAT}; upgrade orderless")
-    if not record.keys() >= {"key", "config", "rows", "finished"}:
+        raise ValueError(f"{place} has format {version!r}, not {FORMAT}; upgrade orderless")
+    if not record.keys() >= {"key", "config", "rows", "diverged", "seconds", "device", "finished"}:
         raise ValueError(
             f"{place} is not a stored run; restore the file from git, "
             "or delete the line to train that run again"
