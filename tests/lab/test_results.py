@@ -12,7 +12,8 @@ COMMITTED = Path(__file__).parents[2] / "data/results"
 
 
 def record(key):
-    return {"key": key, "config": {}, "rows": [{"error": 1.5}]}
+    facts = {"diverged": False, "seconds": 1.0, "device": "cpu"}
+    return {"key": key, "config": {}, "rows": [{"error": 1.5}], **facts}
 
 
 def test_two_writers_lose_nothing(tmp_path):
