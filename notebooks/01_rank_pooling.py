@@ -140,7 +140,8 @@ assert_close(layer(maps), looped)
 # ## Gradients
 #
 # Let $\pi(k)$ be the cell that holds rank $k$, so $x_{(k)} = x_{\pi(k)}$. Unless two values tie, a
-# small nudge leaves $\pi$ as it is, and Eq. 4 is then linear in $x$ and in $w$:
+# small nudge leaves $\pi$ as it is, and Eq. 4 is then linear in $x$ and in $w$. With $[\,\cdot\,]$
+# for 1 if true and 0 if not:
 #
 # $$\frac{\partial P_w}{\partial x_i} = \sum_{k=1}^K w_k \, [\pi(k) = i], \qquad
 # \frac{\partial P_w}{\partial w_k} = x_{(k)}.$$

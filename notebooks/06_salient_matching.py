@@ -1,0 +1,389 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Pooling is matching
+#
+# An orderless pool throws away where everything was. How can it tell one warbler from another? The
+# answer of Simon et al. is that comparing two pooled images compares every place in one with every
+# place in the other, and that strong features on the object win. We derive that, draw it, and count
+# how much of the comparison really falls on the bird. Equation and figure numbers are those of
+# their *Generalized orderless pooling performs implicit salient matching*.
+#
+# In short: at a ResNet's last stage the bird gets far more of the comparison than its area, and
+# more still as α grows. One stage earlier, only the few strongest matches are salient. Matches
+# across scales exist, but are seldom the strongest.
+#
+# It takes under a minute with the stored results, and its photo figures need the data set.
+# Measuring everything again takes a few minutes more.
+
+# %% tags=["parameters"]
+profile = "standard"  # "quick", "standard" or "paper"
+device = None  # None: CUDA if present
+retrain = False
+pairs = None  # of photos to measure in each class; None: the profile's number
+
+# %%
+import math
+from dataclasses import dataclass
+from itertools import permutations, product
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.patches import Rectangle
+from torch import Tensor
+from torch.testing import assert_close
+
+from orderless import AlphaNet, AlphaPool
+from orderless.influence import cell_boxes, pair_kernel
+from orderless.lab import style
+from orderless.lab.birds import Birds, BirdSetup, bird_setup
+from orderless.lab.frozen import FrozenBackbone
+from orderless.lab.report import say, show_figure
+from orderless.lab.stats import estimate, verdict
+from orderless.lab.study import Study
+from orderless.lab.sweep import sweep
+from orderless.lab.training import Job, Row
+
+study = Study("06_salient_matching", profile, device, retrain, pairs=pairs)
+_ = torch.manual_seed(0)
+
+# %% [markdown]
+# ## Eq. 5: every place with every place
+#
+# Start with plain averages. If one image has the features 1 and 3, and another has 2 and 4, then
+# the product of their means is $2 \cdot 3 = 6$. So is the mean of all four products,
+# $(2 + 4 + 6 + 12) / 4$. A product of sums is a sum over pairs.
+#
+# The same goes for α-pooling. With $A = \frac1n \sum_i u_i y_i^\top$ from
+# [the last notebook](05_alpha_pooling.ipynb), and a tilde for the second image,
+#
+# $$\begin{aligned}
+# \langle A, \tilde A \rangle
+# &= \sum_{a,b} \Big(\frac1n \sum_i u_{ia} \, y_{ib}\Big)
+#    \Big(\frac1{\tilde n} \sum_j \tilde u_{ja} \, \tilde y_{jb}\Big) \\
+# &= \frac1{n \tilde n} \sum_{i,j} \Big(\sum_a u_{ia} \, \tilde u_{ja}\Big)
+#    \Big(\sum_b y_{ib} \, \tilde y_{jb}\Big) \\
+# &= \frac1{n \tilde n} \sum_{i,j} \langle u_i, \tilde u_j \rangle \,
+#    \langle y_i, \tilde y_j \rangle.
+# \end{aligned} \tag{5}$$
+
+
+# %%
+def locations(feature_map: Tensor) -> Tensor:
+    return feature_map[0].flatten(1).T  # (1, D, height, width) -> (n, D)
+
+
+def kernel(y: Tensor, other: Tensor, alpha: float) -> Tensor:
+    """Eq. 5's term for each pair (i, j), for features that are never negative."""
+    return (y ** (alpha - 1) @ (other ** (alpha - 1)).T) * (y @ other.T)
+
+
+one_map, other_map = (
+    torch.randn(1, 8, 3, 4).double().relu(),
+    torch.randn(1, 8, 5, 2).double().relu(),
+)
+y, other = locations(one_map), locations(other_map)
+for alpha in (1, 1.5, 2, 3):
+    pool = AlphaPool(alpha, learn=False, eps=0)
+    assert_close(pool(one_map)[0] @ pool(other_map)[0], kernel(y, other, alpha).mean())
+assert_close(pair_kernel(y**2, y, other**2, other), kernel(y, other, 3))
+
+# %% [markdown]
+# At α=1 a pair counts by its inner product, times the constant $D$. At α=2 it counts by the
+# *square* of that. So average and bilinear pooling make the same matches, and differ only in how
+# much the best ones outweigh the rest.
+
+# %%
+assert_close(kernel(y, other, 1), 8 * y @ other.T)
+assert_close(kernel(y, other, 2), (y @ other.T) ** 2)
+
+# %% [markdown]
+# ## Eq. 6: close, and strong
+#
+# When is an inner product large? Expand the squared distance,
+# $\lVert y_i - \tilde y_j \rVert^2 = \lVert y_i \rVert^2 + \lVert \tilde y_j \rVert^2 - 2 \langle
+# y_i, \tilde y_j \rangle$, and solve for the last term:
+#
+# $$\langle y_i, \tilde y_j \rangle = \tfrac12 \big(\lVert y_i \rVert^2 +
+# \lVert \tilde y_j \rVert^2 - \lVert y_i - \tilde y_j \rVert^2\big) \tag{6}$$
+#
+# The paper writes this loosely, with a sum over $i, j$ on one side only; it holds for each pair. A
+# good match is *close*, but also *strong* at both ends. Two patches of empty sky are close, but
+# weak, so they count for less.
+
+# %%
+strengths = y.norm(dim=1)[:, None] ** 2 + other.norm(dim=1) ** 2
+assert_close(y @ other.T, (strengths - torch.cdist(y, other) ** 2) / 2)
+
+# %% [markdown]
+# ## Fig. 4: the matches in real photos
+#
+# The paper draws 28×28 locations. A ResNet has that many one stage before its last, and so has a
+# VGG at its last convolution. We take the first two test photos of three evenly spaced classes.
+
+# %%
+SETUP = bird_setup(study)
+FINE_STAGE, SIZE = -2, SETUP.size
+DRAWN_STAGE = FINE_STAGE
+_, birds = SETUP.load()
+
+
+def features(birds: Birds, index: int, stage: int | None) -> tuple[Tensor, Tensor]:
+    """Local features (n, D), and their centres (n, 2) in pixels."""
+    layers = FrozenBackbone(SETUP.backbone, stage)
+    feature_map = layers(birds[index][0][None].to(study.device))
+    cells = cell_boxes([feature_map.shape[2:]], layers.cell_offset)
+    return locations(feature_map).cpu(), SIZE * (cells[:, :2] + cells[:, 2:]) / 2
+
+
+def of_class(birds: Birds, label: int) -> list[int]:
+    return (birds.labels == label).nonzero().flatten().tolist()
+
+
+def draw_links(axes: Axes, weights: Tensor, starts: Tensor, ends: Tensor) -> None:
+    """A line for each positive weight in (0, 1]; the larger, the thicker and whiter."""
+    i, j = weights.nonzero()[weights[weights > 0].argsort()].T
+    segments, shades = torch.stack([starts[i], ends[j]], 1).numpy(), weights[i, j].numpy()
+    look = {"cmap": "hot", "clim": (-0.8, 1), "alpha": 0.75, "linewidths": 0.2 + 1.8 * shades}
+    axes.add_collection(LineCollection(segments, array=shades, **look))
+
+
+# %%
+def draw_column(column: list[Axes], first: int, second: int) -> None:
+    (y, starts), (other, ends) = (features(birds, index, DRAWN_STAGE) for index in (first, second))
+    ends = ends + torch.tensor([SIZE, 0])
+    photos, side = torch.cat([birds[first][0], birds[second][0]], 2), math.isqrt(len(y))
+    for axes in column:
+        style.picture(axes, 0.8 * photos)
+
+    distances = torch.cdist(y, other)
+    nearest = distances.flatten().topk(100, largest=False).values
+    closeness = (nearest[-1] - distances) / (nearest[-1] - nearest[0])
+    draw_links(column[0], closeness.clamp(min=0), starts, ends)
+
+    norms = torch.cat([each.norm(dim=1).view(side, side) for each in (y, other)], 1)
+    shift = starts[0, 0].item() - SIZE / side / 2  # to where the locations are centred
+    extent = (shift, 2 * SIZE + shift, SIZE + shift, shift)
+    column[1].autoscale(False)
+    column[1].imshow(norms, cmap="inferno", vmin=0, alpha=0.8, extent=extent)
+
+    for axes, alpha in zip(column[2:], (1, 2), strict=True):
+        relative = kernel(y, other, alpha) / kernel(y, other, alpha).max()
+        draw_links(axes, (2 * relative - 1).clamp(min=0), starts, ends)
+        axes.set_xlabel(f"{(relative > 0.5).sum():,} pairs above half the maximum")
+
+
+fig4, grid = style.subplots(4, 3, size=(12, 9.4))
+for column, label in zip(grid.T, torch.linspace(0, birds.labels.max(), 3).int(), strict=True):
+    draw_column(column, *of_class(birds, label)[:2])
+    column[0].set_title(birds.class_names[label])
+ROWS = ["the 100 lowest\nL2 distances", "feature norm", "inner product\n(α=1)", "its square\n(α=2)"]
+for axes, name in zip(grid[:, 0], ROWS, strict=True):
+    axes.set_ylabel(name)
+key = "Thicker, whiter lines are stronger matches. Norms run from black (0) to the pair's largest."
+show_figure(study, fig4, "alpha_fig4", f"{SETUP.describe()} {key}", photo=True)
+
+# %% [markdown]
+# ## How much falls on the bird?
+#
+# Pictures can be lucky, so we count. For pairs of photos of one class, we take the share of Eq. 5
+# that comes from matches with both ends in the birds' boxes. If matching ignored salience, it would
+# equal the share of *all* pairs that lie there. We measure the stage of Fig. 4, and the last one,
+# which is the one that a classifier pools.
+
+
+# %%
+@dataclass(frozen=True)
+class Survey:
+    stage: int | None  # None: the last
+    setup: BirdSetup = SETUP
+    pairs: int = study.knob("pairs", quick=1, standard=3, paper=5)
+    alphas: tuple[float, ...] = (1, 1.5, 2, 2.5, 3)
+    seed: int = 0  # nothing here is random
+
+
+def backbone(run: Survey) -> FrozenBackbone:
+    return FrozenBackbone(run.setup.backbone, run.stage)
+
+
+def inside(centres: Tensor, box: Tensor) -> Tensor:
+    return ((box[:2] <= centres) & (centres <= box[2:])).all(1)
+
+
+def measure_salience(run: Survey, _: Job) -> list[Row]:
+    rows = []
+    for label in birds.labels.unique().tolist():
+        own = of_class(birds, label)
+        for a, b in list(zip(own[::2], own[1::2], strict=False))[: run.pairs]:
+            (y, starts), (other, ends) = (features(birds, index, run.stage) for index in (a, b))
+            on_birds = inside(starts, birds.box(a))[:, None] & inside(ends, birds.box(b))
+            terms = [kernel(y, other, alpha) for alpha in run.alphas]
+            shares = [round(100 * (each[on_birds].sum() / each.sum()).item(), 2) for each in terms]
+            rows.append({"area": round(100 * on_birds.float().mean().item(), 2), "shares": shares})
+    return rows
+
+
+salience = sweep(study, "salience", [Survey(FINE_STAGE), Survey(None)], backbone, measure_salience)
+stages = {"the stage of Fig. 4": salience.stage.notna(), "the last stage": salience.stage.isna()}
+shares = {name: torch.tensor(list(salience.shares[rows])) for name, rows in stages.items()}
+area = {name: torch.tensor(list(salience.area[rows])) for name, rows in stages.items()}
+
+# %%
+salience_figure, by_alpha = style.subplots(size=(7, 4))
+for name, colour in zip(stages, (style.ORANGE, style.BLUE), strict=True):
+    points = [estimate(column) for column in shares[name].T]
+    style.band(by_alpha, Survey.alphas, points, colour, marker=".", label=name)
+by_chance = area["the last stage"].mean()
+by_alpha.axhline(by_chance, color=style.INK, linestyle=":", label="by area alone")
+by_alpha.set(xlabel="α", ylabel="share of the kernel (%)", ylim=(0, 100), xticks=Survey.alphas)
+by_alpha.set_title("Matches with both ends in a bird's box")
+by_alpha.legend()
+sample = f"Means and 95% intervals over {len(salience) // 2} pairs of test images."
+show_figure(study, salience_figure, "alpha_salience", f"{SETUP.describe()} {sample}")
+
+# %% [markdown]
+# ## Several scales
+#
+# Run the backbone on an image at several sizes, and let $A_s$ be the pool of the $n_s$ locations at
+# scale $s$. If we concatenate these, the inner product is $\sum_s \langle A_s, \tilde A_s \rangle$:
+# each scale meets only itself. If we pool all locations *jointly*, then
+# $A = \sum_s \frac{n_s}{n} A_s$, and
+#
+# $$\langle A, \tilde A \rangle = \sum_{s,t} \frac{n_s}{n} \frac{\tilde n_t}{\tilde n}
+# \langle A_s, \tilde A_t \rangle = \frac1{n \tilde n} \sum_{s,t} \; \sum_{i \in s, \, j \in t}
+# \langle u_i, \tilde u_j \rangle \langle y_i, \tilde y_j \rangle.$$
+#
+# Every scale meets every other, in a descriptor that is no longer than before.
+
+# %%
+SCALES = (1.0, 0.5)
+net = AlphaNet(FrozenBackbone(SETUP.backbone), 512, 2, alpha=2, learn=False, eps=0, scales=SCALES)
+
+
+def pyramid(index: int) -> list[Tensor]:
+    return [each.cpu().double() for each in net.features(birds[index][0][None].to(study.device))]
+
+
+def blocks(first: int, second: int) -> dict[tuple[int, int], Tensor]:
+    """Eq. 5's terms at α=2, for each pair of scales."""
+    both = product(enumerate(pyramid(first)), enumerate(pyramid(second)))
+    return {(s, t): kernel(locations(a), locations(b), 2) for (s, a), (t, b) in both}
+
+
+terms = blocks(0, 1)
+joint = net.pool(pyramid(0))[0] @ net.pool(pyramid(1))[0]
+assert_close(joint, torch.cat([block.flatten() for block in terms.values()]).mean())
+
+concatenated = [torch.cat([net.pool(each)[0] for each in pyramid(index)]) for index in (0, 1)]
+assert_close(concatenated[0] @ concatenated[1], terms[0, 0].mean() + terms[1, 1].mean())
+
+# %% [markdown]
+# ### Fig. 10
+#
+# That could help when one bird is twice as large in its photo as the other. In each class we find
+# the two test photos whose boxes come nearest to that ratio, and note the strongest match for each
+# pair of scales. We draw the class in which halving the large bird gains most.
+
+
+# %%
+@dataclass(frozen=True)
+class ScaleSurvey:
+    setup: BirdSetup = SETUP
+    seed: int = 0
+
+
+def measure_scales(_: ScaleSurvey, job: Job) -> list[Row]:
+    rows = []
+    for label in birds.labels.unique().tolist():
+        sides = {
+            k: birds.box(k).view(2, 2).diff(dim=0).prod().sqrt() for k in of_class(birds, label)
+        }
+        large, small = min(permutations(sides, 2), key=lambda p: abs(sides[p[0]] / sides[p[1]] - 2))
+        best = {scales: block.max().item() for scales, block in blocks(large, small).items()}
+        gain = math.log2(best[1, 0] / max(best[0, 0], best[1, 1]))
+        rows.append({"large": large, "small": small, "gain": round(gain, 3)})
+    return rows
+
+
+across = sweep(study, "scales", [ScaleSurvey()], lambda _: net, measure_scales)
+clearest = across.loc[across.gain.idxmax()]
+
+# %%
+CORNERS = torch.tensor([[[0, 0], [0.5, 1.06]], [[1.5, 0], [1.5, 1.06]]]) * SIZE  # photo, scale
+
+
+def draw_scales(axes: Axes, photos: list[int], allowed: list[tuple[int, int]]) -> None:
+    for (photo, index), (s, scale) in product(enumerate(photos), enumerate(SCALES)):
+        (x, y), side = CORNERS[photo, s].tolist(), scale * SIZE
+        style.picture(axes, birds[index][0], extent=(x, x + side, y + side, y))
+    every, cells = (
+        blocks(*photos),
+        [cell_boxes([each.shape[2:]], net.cell_offset) for each in pyramid(photos[0])],
+    )
+    strongest = max(block.max() for block in every.values())
+    for s, t in allowed:
+        colour, centres = style.SKY if s == t else style.ORANGE, []
+        pair = divmod(int(every[s, t].argmax()), every[s, t].shape[1])
+        for photo, (scale, cell) in enumerate(zip((s, t), pair, strict=True)):
+            start, end = CORNERS[photo, scale] + SCALES[scale] * SIZE * cells[scale][cell].view(
+                2, 2
+            )
+            axes.add_patch(Rectangle(start, *(end - start), fill=False, color=colour, linewidth=2))
+            centres.append((start + end) / 2)
+        strength = (every[s, t].max() / strongest).item()
+        axes.plot(*torch.stack(centres).T, color=colour, linewidth=1 + 4 * strength)
+        label = {"ha": "center", "va": "center", "bbox": {"color": "white", "pad": 1}}
+        at = 1.25 * SIZE + 0.13 * SIZE * (t - s)
+        height = torch.lerp(*centres, (at - centres[0][0]) / (centres[1][0] - centres[0][0]))[1]
+        axes.text(at, height, f"{strength:.2f}", **label)
+    axes.set(xlim=(0, 2.5 * SIZE), ylim=(1.56 * SIZE, 0), frame_on=False)
+
+
+fig10, (apart, jointly) = style.subplots(1, 2, size=(12, 4.4))
+draw_scales(apart, [clearest.large, clearest.small], [(0, 0), (1, 1)])
+draw_scales(jointly, [clearest.large, clearest.small], list(terms))
+apart.set_title("Each scale pooled apart, then concatenated")
+jointly.set_title("All scales pooled jointly: matches across scales too (orange)")
+scale_key = "α=2. Each line is the best match between two scales, with its relative strength."
+scale_key += f" The best of {len(across)} classes; halving helps in {(across.gain > 0).sum()}."
+show_figure(study, fig10, "alpha_fig10", f"{SETUP.describe()} {scale_key}", photo=True)
+
+# %% [markdown]
+# ## What held
+#
+# Eqs 5 and 6 and the sum over all pairs of scales are asserted above. A claim below is *reproduced*
+# if its 95% interval lies wholly on the paper's side of zero.
+
+
+# %%
+def findings(stage: str) -> str:
+    average, bilinear = (shares[stage][:, Survey.alphas.index(alpha)] for alpha in (1, 2))
+    salient, focused = estimate(average - area[stage]), estimate(bilinear - average)
+    return (
+        f"- At {stage}, α=1 puts {salient:+} points more on the birds than their area would "
+        f"({verdict(salient, 'higher')}), and α=2 another {focused:+} "
+        f"({verdict(focused, 'higher')})."
+    )
+
+
+say(
+    "\n".join(map(findings, stages))
+    + f"\n- Halving the larger bird gives a stronger best match than either same-scale comparison "
+    f"in {(across.gain > 0).sum()} of {len(across)} classes."
+)
+
+# %% [markdown]
+# A classifier compares a new image with all its training images in just this way.
+# [The next notebook](07_influence.ipynb) uses that to explain its decisions.
+#
+# ## To try
+#
+# - Set `DRAWN_STAGE = None` to draw Fig. 4 at the last stage.
+# - Pair photos of *different* classes. Do the strongest matches still join head to head?
