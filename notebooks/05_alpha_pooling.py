@@ -386,7 +386,7 @@ losses.set(
     xlabel="epoch", ylabel="training loss (nats)", ylim=(0, None), title="The loss that it follows"
 )
 alphas.legend(loc="lower left", fontsize="small")
-alphas.set_ylim(min(-0.6, learning.alpha.min()))
+alphas.set_ylim(min(-1, learning.alpha.min()))
 spread = f"A line for each of {seed_count} seeds, since a mean would hide that they can part ways."
 show_figure(study, learning_figure, "alpha_learning", f"{SETUP.describe()} {spread}")
 
@@ -413,9 +413,8 @@ say(
 )
 
 # %% [markdown]
-# α follows the *training* loss, which it may lower by
-# making descriptors easier to fit, whether or not that helps on new images. So a learned α is not
-# proof of a best α.
+# α follows the *training* loss, which it may lower by making descriptors easier to fit, whether or
+# not that helps on new images. So a learned α is not proof of a best α.
 #
 # [The next notebook](06_salient_matching.ipynb) shows what α does to a pair of images.
 #

@@ -39,7 +39,8 @@ def draw(e: Explanation, heatmaps: bool, figure: Any) -> Figure:
     grid = figure.add_gridspec(side, side)
     places = [grid[0, n] for n in range(side)] + [grid[n, -1] for n in range(1, side)]
     width = side * CAPTION_CHARACTERS
-    figure.suptitle(_wrapped(e.title, width * 2 // 3), fontsize=12, weight="bold", **AS_TYPED)
+    title = e.title if e.versus is None else e.title.replace(" rather than ", "\nrather than ", 1)
+    figure.suptitle(_wrapped(title, width * 2 // 3), fontsize=12, weight="bold", **AS_TYPED)
 
     heat = [e.heatmap(match) for match in e.matches] if heatmaps else []
     test = figure.add_subplot(grid[1:, :-1])

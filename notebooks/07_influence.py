@@ -1,0 +1,479 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Which training images caused this decision?
+#
+# A linear classifier's score is a sum over its training images, and with α-pooling each of those
+# terms is a sum over pairs of regions. So a decision can be traced to "this beak looks like that
+# beak". We derive the split of Simon et al., find that it does not add up to the score, and mend
+# it. Equation and figure numbers are those of their *Generalized orderless pooling performs
+# implicit salient matching*.
+#
+# In short: the paper's Eq. 4 ignores the classifier's normalisation, and one weight matrix puts
+# that right. Ranking by raw influence shows nearly the same few images for every photo of a class,
+# so we rank by what is specific to the photo.
+#
+# It takes about five minutes with the stored results, and its photo figures need the data set.
+# Measuring everything again takes under an hour on one core; each sweep prints its own time.
+
+# %% tags=["parameters"]
+profile = "standard"  # "quick", "standard" or "paper"
+device = None  # None: CUDA if present
+retrain = False
+seeds = None  # of the sketch's hashes; None: the profile's number
+
+# %%
+from dataclasses import dataclass
+from functools import lru_cache
+
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.testing import assert_close
+
+from orderless import AlphaNet, AlphaPool, Explainer, SignedSqrtNorm
+from orderless.influence import cell_boxes, fit_dual, pair_kernel, strongest_group
+from orderless.lab import style
+from orderless.lab.birds import Birds, BirdSetup, bird_setup
+from orderless.lab.frozen import FrozenBackbone
+from orderless.lab.progress import progress
+from orderless.lab.report import say, show_figure, show_table
+from orderless.lab.stats import estimate, verdict
+from orderless.lab.study import Study
+from orderless.lab.sweep import sweep
+from orderless.lab.training import Job, Row
+
+study = Study("07_influence", profile, device, retrain, seeds=seeds)
+_ = torch.manual_seed(0)
+
+# %% [markdown]
+# ## Eq. 3: a score is a sum over training images
+#
+# Fit the last layer to descriptors $z_1, \dots, z_N$ by regularised logistic regression, with
+# $p_{kc}$ the probability that it gives image $k$ of being in class $c$:
+#
+# $$L = -\frac1N \sum_k \ln p_{k, \text{label}_k} + \frac\lambda2 \lVert W \rVert^2, \qquad
+# p_k = \text{softmax}(W z_k + b).$$
+#
+# Here is a toy with 12 "images" of 6 locations each, pooled at α=2, and fitted by torch's L-BFGS.
+
+# %%
+maps, labels = torch.randn(13, 5, 6, dtype=torch.float64).relu(), torch.arange(12) % 3
+pooled = AlphaPool(2, learn=False, eps=0)(maps)  # (13, D*D); the last one is the test image
+z, test_z = SignedSqrtNorm()(pooled[:12]), SignedSqrtNorm()(pooled[12])
+layer, L2 = torch.nn.Linear(25, 3, dtype=torch.float64), 0.01
+
+
+def objective() -> Tensor:
+    layer.zero_grad()
+    loss = F.cross_entropy(layer(z), labels) + L2 / 2 * layer.weight.square().sum()
+    loss.backward()
+    return loss.detach()
+
+
+tight = {"tolerance_grad": 1e-12, "tolerance_change": 0, "line_search_fn": "strong_wolfe"}
+_ = torch.optim.LBFGS(layer.parameters(), max_iter=500, **tight).step(objective)
+_ = layer.requires_grad_(False)
+
+# %% [markdown]
+# At the optimum the gradient is zero. Write that down, with $[\,\cdot\,]$ for 1 if true and 0 if
+# not, and solve for the weights:
+#
+# $$\frac{\partial L}{\partial W_c} = -\frac1N \sum_k \big([\text{label}_k = c] - p_{kc}\big) z_k +
+# \lambda W_c = 0 \quad\Longrightarrow\quad W_c = \sum_k \beta_{kc} \, z_k, \qquad
+# \beta_{kc} = \frac{[\text{label}_k = c] - p_{kc}}{\lambda N}.$$
+#
+# So $\beta_{kc}$ is positive for the images of class $c$ and negative for all others, and largest
+# for those that the classifier finds hard. The bias has no penalty, so its condition is
+# $\sum_k \beta_{kc} = 0$.
+
+# %%
+beta = (F.one_hot(labels) - layer(z).softmax(1)) / (L2 * 12)
+close = {"atol": 1e-5, "rtol": 0}
+assert_close(layer.weight, beta.T @ z, **close)
+assert_close(beta.sum(0), torch.zeros(3, dtype=torch.float64), **close)
+assert_close(fit_dual(z, labels, l2=L2).beta, beta, **close)
+
+# %% [markdown]
+# A tilde marks the test image. Its logit is therefore a sum with a term for each training image,
+# its **influence**. This is the left side of the paper's Eq. 3:
+#
+# $$\text{logit}_c - b_c = \langle W_c, \tilde z \rangle
+# = \sum_k \beta_{kc} \, \langle z_k, \tilde z \rangle \tag{3}$$
+
+# %%
+influence = beta[:, 0] * (z @ test_z)  # for class 0
+assert_close(influence.sum() + layer.bias[0], layer(test_z)[0], **close)
+
+# %% [markdown]
+# ## Eq. 4: and over pairs of regions
+#
+# α-pooling averages $u_i y_i^\top$ into a matrix $A$, where $y_i$ is the feature at location $i$
+# and $u_i$ its power $\alpha - 1$. [Eq. 5](06_salient_matching.ipynb) splits
+# $\langle A_k, \tilde A \rangle$ over pairs of locations. If the descriptor were the pooled matrix
+# itself, location $i$ of training image $k$ and location $j$ of the test image would contribute
+#
+# $$\gamma_{kij} = \frac{\beta_{kc}}{n \tilde n} \, \langle u_{ki}, \tilde u_j \rangle \,
+# \langle y_{ki}, \tilde y_j \rangle \tag{4}$$
+
+# %%
+y, test_y = maps[:12].mT, maps[12].T  # (image, location, channel); at α=2, u is y
+eq4 = beta[:, 0, None, None] * (y @ test_y.T) ** 2 / (6 * 6)
+assert_close(eq4.sum((1, 2)), beta[:, 0] * (pooled[:12] @ pooled[12]))
+
+# %% [markdown]
+# But the paper's classifier, like ours, sees $A$ after a signed square root and an L2
+# normalisation. Eq. 4 ignores both, so its terms add up to something else.
+
+# %%
+assert not torch.isclose(eq4.sum(), influence.sum(), rtol=0.05)
+say(f"Eq. 4 adds up to {eq4.sum():.3f}. The logit, less its bias, is {influence.sum():.3f}.")
+
+# %% [markdown]
+# ## The exact form
+#
+# The normalisation only rescales each entry: [$z = A \circ S$](05_alpha_pooling.ipynb). Hold the
+# scales fixed, let $M = S_k \circ \tilde S$, and repeat the derivation of Eq. 5 with $M$ inside:
+#
+# $$\begin{aligned}
+# \langle z_k, \tilde z \rangle &= \sum_{a,b} M_{ab} \, A_{k,ab} \, \tilde A_{ab}
+# = \frac1{n \tilde n} \sum_{i,j} \sum_{a,b} (u_{kia} \, \tilde u_{ja}) \, M_{ab} \,
+#   (y_{kib} \, \tilde y_{jb}), \\
+# \gamma_{kij} &= \frac{\beta_{kc}}{n \tilde n} \, (u_{ki} \circ \tilde u_j)^\top M \,
+#   (y_{ki} \circ \tilde y_j).
+# \end{aligned}$$
+#
+# With all of $M$ equal to 1, this is Eq. 4.
+
+# %%
+scales = SignedSqrtNorm().scale(pooled).view(13, 5, 5)
+both = y[:, :, None] * test_y  # (k, i, j, channel)
+kernels = torch.einsum("kija,kab,kijb->kij", both, scales[:12] * scales[12], both)
+gamma = beta[:, 0, None, None] * kernels / (6 * 6)
+
+assert_close(gamma.sum((1, 2)), influence)
+assert_close(pair_kernel(y[0], y[0], test_y, test_y, scales[0] * scales[12]), kernels[0])
+
+# %% [markdown]
+# Holding $S$ fixed is one exact split, not the only one. And γ says how the score is *made up*,
+# which is not what would happen if we removed that image and trained again.
+#
+# ## On real birds
+#
+# The backbone is frozen. `Explainer.fit` describes each training photo, picks λ by cross-validation
+# on those photos, and fits the last layer.
+
+# %%
+SETUP = bird_setup(study)
+train_set, test_set = SETUP.load()
+
+
+@dataclass(frozen=True)
+class Run:
+    alpha: float = 2.0
+    dim: int | None = None
+    norm: str = "root"
+    seed: int = 0
+    setup: BirdSetup = SETUP
+
+
+def network(run: Run) -> AlphaNet:
+    head = {"alpha": run.alpha, "dim": run.dim, "norm": run.norm, "seed": run.seed}
+    return AlphaNet(FrozenBackbone(run.setup.backbone), 512, len(train_set.class_names), **head)
+
+
+@lru_cache(maxsize=1)  # each one holds all its descriptors
+def fitted(run: Run) -> Explainer:
+    net = network(run).to(study.device).requires_grad_(False)
+    return Explainer.fit(net, train_set, class_names=train_set.class_names, progress=False)
+
+
+explainer, first_photo = fitted(Run()), test_set[0][0]
+first = explainer.explain(first_photo)
+print(first)
+
+# %% [markdown]
+# Do the shares really add up? We compute every γ of every training photo, and compare their sum
+# with the network's own output.
+
+# %%
+indices = progress(range(len(train_set)), description="every pair")
+gammas = (explainer.gamma(first_photo, k).double() for k in indices)
+total, magnitude, count = sum(torch.tensor([g.sum(), g.abs().sum(), g.numel()]) for g in gammas)
+logit = explainer.net(first_photo[None].to(study.device))[0, first.target].item()
+missed = abs(total + first.bias - logit) / magnitude
+assert missed < 1e-5
+say(
+    f"The {count:,.0f} terms and the bias add up to {total + first.bias:.4f}, and the "
+    f"logit is {logit:.4f}. The difference is {missed:.0e} of the terms' summed magnitudes."
+)
+
+# %% [markdown]
+# ## From terms to a picture
+#
+# **Which images?** All descriptors share a large common part, so $\langle z_k, \tilde z \rangle$
+# varies little, and the paper's rule, to rank by influence, mostly finds the class's largest β.
+# Since $\sum_k \beta_{kc} = 0$, we may subtract the mean training descriptor $\bar z$ without
+# changing the total. The **specific** influence $\beta_{kc} \langle z_k - \bar z, \tilde z \rangle$
+# is what we rank by, among the images that support the class.
+
+# %%
+assert_close(first.specific.sum(), first.influence.sum(), atol=1e-5 * magnitude.item(), rtol=0)
+
+# %% [markdown]
+# **Which regions?** As in the paper, a **match** is an image's strongest pair, together with the
+# pairs whose ends both lie within 0.15 of its ends, in units of the image's sides. Its **share** is
+# its γ over the summed influence of all supporting images. The other images take nearly all of that
+# sum away again, so a share of it is not a share of the score.
+#
+# Now we explain every test photo at several α, both our way and the paper's: by Eq. 4 throughout.
+
+
+# %%
+def matrices(net: AlphaNet, birds: Birds) -> Tensor:
+    """The unnormalised A of each image, which is what Eq. 4 compares."""
+    return torch.cat([net.pool(net.features(image[None].to(study.device))) for image, _ in birds])
+
+
+def explain_all(run: Run, job: Job) -> list[Row]:
+    own, rows = fitted(run), []
+    raw_kernel = (matrices(own.net, test_set) @ matrices(own.net, train_set).T).double()
+    for (image, label), similarities in zip(test_set, raw_kernel, strict=True):
+        job.report(f"photo {len(rows)}")
+        e = own.explain(image, top=1)
+        by_eq4 = (own.beta[:, e.target] * similarities).clamp(min=0)
+        eq4_top, cells = int(by_eq4.argmax()), cell_boxes(e.grids)
+        group = strongest_group(own.gamma(image, eq4_top, exact=False).cpu(), cells, cells)
+        eq4_logits, unbiased = similarities @ own.beta, e.logits - own.net.classifier.bias
+        rows.append(
+            {
+                "right": e.target == label,
+                "target": e.target,
+                "confidence": round(e.logits.softmax(0).max().item(), 4),
+                "score": round(e.score - e.bias, 3),
+                "eq4_score": float(f"{eq4_logits[e.target]:.4g}"),
+                "eq4_same_class": bool(eq4_logits.argmax() == unbiased.argmax()),
+                "tops": [e.matches[0].index, int(e.influence.argmax()), eq4_top],
+                "largest_beta": int(own.beta[:, e.target].argmax()),
+                "pair": e.matches[0].pair,
+                "share": round(100 * e.matches[0].share, 3),
+                "eq4_share": round(100 * group.total / by_eq4.sum().item(), 3),
+                "l2": own.l2,
+            }
+        )
+    return rows
+
+
+# %%
+ALPHAS = study.pick(quick=[2, 1, 3], standard=[2, 1, 1.5, 2.5, 3], paper=[2, 1, 1.5, 2.5, 3])
+decisions = sweep(study, "decisions", [Run(float(alpha)) for alpha in ALPHAS], network, explain_all)
+by_alpha = {alpha: own.reset_index() for alpha, own in decisions.groupby("alpha")}
+bilinear = by_alpha[2]
+summary = {
+    alpha: {"λ": f"{own.l2[0]:g}", "test accuracy (%)": f"{estimate(100 * own.right)}"}
+    for alpha, own in by_alpha.items()
+}
+show_table(study, pd.DataFrame(summary).T.rename_axis("α"), "alpha_influence_accuracy")
+
+# %% [markdown]
+# A λ of 1e-7 is the smallest on offer. Where it wins, the held-out loss was still falling.
+
+# %% [markdown]
+# ### Fig. 1
+#
+# The whole method, on the right decision whose top match has the largest share.
+
+# %%
+clearest = test_set[bilinear[bilinear.right].share.idxmax()][0]
+(feature_map,) = explainer.net.features(clearest[None].to(study.device))
+active = feature_map[0].mean((1, 2)).topk(24).indices
+
+fig1, (pooling, matching) = style.subfigures(1, 2, size=(12.4, 7.2))
+(photo, norms), (average, outer) = pooling.subplots(2, 2)
+style.picture(photo, clearest, "1. A photo")
+style.picture(norms, feature_map[0].norm(dim=0).cpu(), "2. Its local features' norms", cmap="magma")
+for axes, alpha, name in [(average, 1, "α=1 is the average"), (outer, 2, "α=2 is bilinear")]:
+    matrix = SignedSqrtNorm()(AlphaPool(alpha, learn=False)(feature_map[:, active]))
+    style.picture(axes, matrix.view(24, 24).cpu(), f"3. Pooled: {name}", cmap="magma")
+    axes.set(xlabel="the 24 most active channels")
+pooling.suptitle("α-pooling", weight="bold", fontsize=12)
+explainer.explain(clearest).plot(figure=matching)
+show_figure(study, fig1, "alpha_fig1", f"{SETUP.describe()} Explained at α=2.", photo=True)
+
+# %% [markdown]
+# ### Fig. 2
+#
+# So as not to pick the prettiest, we sort the right decisions by confidence and draw those at the
+# quartiles. Below them are the wrong decisions, by the same rule.
+
+# %%
+fig2, panels = style.subfigures(2, 2, size=(12.6, 15))
+for row, right in zip(panels, (True, False), strict=True):
+    ranked = bilinear[bilinear.right == right].confidence.sort_values(kind="stable").index
+    if ranked.empty:
+        row[0].suptitle(f"No decision is {'right' if right else 'wrong'}.")
+    for panel, index in zip(row, ranked[len(ranked) // 4 :: len(ranked) // 2 + 1], strict=False):
+        image, label = test_set[index]
+        e = explainer.explain(image)
+        e.plot(figure=panel)
+        truth = "right" if right else f"wrong: it is {test_set.class_names[label]}"
+        panel.suptitle(f"{e.title}\n({truth})", weight="bold", fontsize=12)
+show_figure(study, fig2, "alpha_fig2", f"{SETUP.describe()} α=2.", photo=True)
+
+# %% [markdown]
+# The same sum answers two more questions: what speaks *against* a class, and why this class *rather
+# than* the runner-up. Here they are for the least confident decision, with heat maps of γ. In the
+# second, a photo of a third class can count too, if it lowers the rival more than the winner.
+
+# %%
+doubtful = test_set[bilinear.confidence.idxmin()][0]
+runner_up = int(explainer.explain(doubtful, top=0).logits.topk(2).indices[1])
+contrast_figure, (left, right_panel) = style.subfigures(1, 2, size=(12.6, 7.6))
+explainer.explain(doubtful, against=True).plot(heatmaps=True, figure=left)
+explainer.explain(doubtful, versus=runner_up).plot(heatmaps=True, figure=right_panel)
+heat_key = (
+    "α=2. Red raises the score and blue lowers it, each photo on its own scale. "
+    "The large photo adds up the five shown."
+)
+show_figure(study, contrast_figure, "alpha_contrast", f"{SETUP.describe()} {heat_key}", photo=True)
+
+# %% [markdown]
+# ## How far off is Eq. 4, and does the ranking depend on the photo?
+#
+# Eq. 4 has other units than the score, which would be harmless if the two were proportional. And a
+# ranking explains *this* photo only if it changes with the photo.
+
+# %%
+RANKINGS = ["specific\n(our default)", "exact\ninfluence", "Eq. 4\ninfluence"]
+tops = pd.DataFrame(list(bilinear.tops), columns=RANKINGS)
+
+checks, (scatter, distinct, fixed) = style.subplots(1, 3, size=(12, 3.9))
+scatter.scatter(bilinear.score, bilinear.eq4_score, s=8, color=style.ORANGE)
+scatter.set(xlabel="logit − bias", ylabel="sum of Eq. 4", title="The predicted class's score")
+colours = [style.BLUE, style.SKY, style.ORANGE]
+distinct.bar_label(distinct.bar(RANKINGS, tops.nunique(), color=colours))
+distinct.margins(y=0.1)
+distinct.set(ylabel="training images", title="Different images ranked first")
+by_beta = [estimate(100 * (tops[name] == bilinear.largest_beta)) for name in RANKINGS]
+fixed.bar(RANKINGS, [e.mean for e in by_beta], yerr=[e.margin for e in by_beta], color=colours)
+fixed.set(ylabel="test images (%)", ylim=(0, 100), title="The first is just the class's largest β")
+tested = f"All {len(bilinear)} test images; 95% intervals over them."
+show_figure(study, checks, "alpha_influence_checks", f"{SETUP.describe()} α=2. {tested}")
+
+# %% [markdown]
+# ## Do the compact forms find the same match?
+#
+# A sketch adds unrelated entries of $A$ together. Its γ still add up, but may point elsewhere. For
+# each test photo we take the full form's top training image, and ask each compact form for its
+# strongest pair there. We also ask whether it would have ranked that image first.
+
+
+# %%
+def compare_with_full(run: Run, job: Job) -> list[Row]:
+    own, outcomes = fitted(run), []
+    for (image, label), full in zip(test_set, bilinear.itertuples(), strict=True):
+        job.report(f"photo {len(outcomes)}")
+        e = own.explain(image, target=full.target, top=0)
+        terms = own.gamma(image, full.tops[0], target=full.target)
+        outcomes.append(
+            {
+                "test accuracy": e.prediction == label,
+                "same top image": int(e.specific.where(e.influence > 0, -torch.inf).argmax())
+                == full.tops[0],
+                "same strongest pair": [*divmod(int(terms.argmax()), terms.shape[1])] == full.pair,
+                "negative γ": (terms < 0).float().mean().item(),
+            }
+        )
+    return [(100 * pd.DataFrame(outcomes).mean()).round(2).to_dict()]
+
+
+ORDERS = {
+    "root": "root first (our default)",
+    "root-after-sketch": "root after sketch (the paper's)",
+}
+hash_seeds = study.knob("seeds", quick=1, standard=3, paper=5)
+sketched = [Run(dim=8192, norm=norm, seed=seed) for seed in range(hash_seeds) for norm in ORDERS]
+compact = sweep(study, "compact", sketched, network, compare_with_full)
+
+# %%
+COLUMNS = ["test accuracy", "same top image", "same strongest pair", "negative γ"]
+agreement = compact.groupby(compact.norm.map(ORDERS))[COLUMNS].agg(lambda v: f"{estimate(v)}")
+say(f"In percent, with 8,192 buckets at α=2, with 95% intervals over {hash_seeds} draws of hashes:")
+show_table(study, agreement.rename_axis("order"), "alpha_compact_matches")
+
+# %% [markdown]
+# ## Fig. 7: α concentrates the evidence
+#
+# The paper shows one bird whose top match grows from 11.2% at α=1 to 23.2% at α=3. We draw the
+# photo with the median growth, among those that both models get right, and then measure all of
+# them.
+
+# %%
+growth = (by_alpha[3].share - by_alpha[1].share)[by_alpha[1].right & by_alpha[3].right]
+median_photo = test_set[growth.sort_values(kind="stable").index[len(growth) // 2]][0]
+fig7, halves = style.subfigures(1, 2, size=(12.6, 7.6))
+for half, alpha in zip(halves, (1.0, 3.0), strict=True):
+    explained = fitted(Run(alpha)).explain(median_photo)
+    explained.plot(figure=half)
+    half.suptitle(f"α={alpha:g}: {explained.title}", weight="bold", fontsize=12)
+show_figure(study, fig7, "alpha_fig7", SETUP.describe(), photo=True)
+
+# %%
+shares_figure, (by_eq4, by_exact) = style.subplots(1, 2, size=(10, 3.9))
+for axes, column, colour, title in [
+    (by_eq4, "eq4_share", style.ORANGE, "By Eq. 4, as in the paper"),
+    (by_exact, "share", style.BLUE, "By the exact γ"),
+]:
+    points = [estimate(own[column]) for own in by_alpha.values()]
+    style.band(axes, list(by_alpha), points, colour, marker=".", label="mean of our test images")
+    axes.set(
+        xlabel="α",
+        xticks=list(by_alpha),
+        ylabel="top match's share of the support (%)",
+        title=title,
+    )
+by_eq4.plot([1, 3], [11.2, 23.2], color=style.INK, label="the paper's one bird", **style.PAPER_MARK)
+by_eq4.legend()
+for axes in (by_eq4, by_exact):
+    axes.set_ylim(0)
+show_figure(study, shares_figure, "alpha_fig7_shares", f"{SETUP.describe()} {tested}")
+
+# %% [markdown]
+# ## What held
+
+# %%
+rise = {c: estimate(by_alpha[3][c] - by_alpha[1][c]) for c in ("eq4_share", "share")}
+same_pair = {norm: estimate(own["same strongest pair"]) for norm, own in compact.groupby("norm")}
+specific_tops, influence_tops, eq4_tops = (tops[name] for name in RANKINGS)
+say(
+    f"- **Eq. 3 holds**, and the exact γ add up to the logit.\n"
+    f"- **Eq. 4 does not add up to the score.** Over the test photos, its sum for the predicted "
+    f"class has a correlation of {bilinear.score.corr(bilinear.eq4_score):.2f} with the real one. "
+    f"It favours another class for {1 - bilinear.eq4_same_class.mean():.0%} of them (biases "
+    f"aside), and names another top training image for "
+    f"{(eq4_tops != influence_tops).mean():.0%}.\n"
+    f"- **Rankings.** For {len(tops)} photos, influence puts {influence_tops.nunique()} different "
+    f"training images first, Eq. 4 {eq4_tops.nunique()}, and specific influence "
+    f"{specific_tops.nunique()}.\n"
+    f"- **A larger α concentrates the evidence:** from α=1 to 3 the top match's share changes by "
+    f"{rise['eq4_share']:+} points by Eq. 4 ({verdict(rise['eq4_share'], 'higher')}), and by "
+    f"{rise['share']:+.2f} points by the exact γ ({verdict(rise['share'], 'higher')}). There it "
+    f"ends at {estimate(by_alpha[3].share)}% of the supporting evidence.\n"
+    f"- **Compact forms** find the full form's strongest pair for {same_pair['root']}% of the "
+    f"photos with the root first, and {same_pair['root-after-sketch']}% in the paper's order."
+)
+
+# %% [markdown]
+# ## To try
+#
+# - Pass `order="influence"` to `explain` for several photos of one class, and watch the same
+#   training images come back.
+# - In a new cell, call `Explainer.fit(network(Run()), train_set, l2=1e-3)`. A larger λ evens out β,
+#   so the ranking leans on likeness alone.
