@@ -13,10 +13,13 @@
 # or fourth largest value, and faster still with a learned mix of the four. We repeat his Fig. 2,
 # Table 1 and the MNIST rows of Table 2, then ask what the paper leaves open.
 #
-# ANSWER
+# In short: the k-th max ends worse than max pooling, and does not collapse beyond k=4 either.
+# Sorted pooling learns faster in the network that the text describes, and helps with ten images per
+# class. But its gain vanishes with more data and a usual learning rate, and reverses in the network
+# of what appears to be the author's code.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about two hours on one core; each sweep prints its own time.
+# again takes about three hours on one core; each sweep prints its own time.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -215,7 +218,7 @@ errors.legend()
 style.curves(gaps, gap(main), "epoch", "gap", marker=".")
 gaps.axhline(0, color=style.INK)
 gaps.set(xlabel="epoch", ylabel=GAP_LABEL, title="Paired by seed: below zero beats max pooling")
-gaps.legend()
+gaps.legend(ncols=2, loc="lower right")
 show_figure(study, fig2, "sorted_fig2", footer(main_seeds, SHORT_EPOCHS))
 
 # %% [markdown]
@@ -287,7 +290,7 @@ for axes, methods in [
     axes.set(xlabel="pooling", ylabel="test error after 10 epochs (%)")
     axes.margins(x=0.12)
 by_rank.plot(PAPER_TABLE_1.loc[10], color=style.INK, label="the paper", **style.PAPER_MARK)
-by_rank.fill_between([3.6, 8.4], 60, 100, color="0.9", label="the paper: over 60% for k > 4")
+by_rank.fill_between([3.6, 8.4], 60, 100, color="0.9", label="the paper, for k > 4")
 by_rank.set(ylim=(0, 100), title="One rank")
 by_rank.legend(loc="upper left")
 mixes.set_title("Mixes of ranks")
@@ -310,14 +313,34 @@ say(
 
 # %%
 public = experiment("public", [Run(variant="public")], METHODS, side_seeds)
-show_table(study, error_table(public, PAPER_TABLE_1.join(PAPER_TABLE_2["sorted"])), "sorted_public")
+by_table = [error_table(public, PAPER_TABLE_1), error_table(public, PAPER_TABLE_2).drop("max")]
+show_table(study, pd.concat(by_table), "sorted_public")
+
+
+# %%
+def max_errors(runs: pd.DataFrame) -> str:
+    means = runs[runs.method == "max"].groupby("epoch").test_error.mean()
+    return ", ".join(f"{error:.1f}" for error in means[[1, 3, 10]])
+
+
+say(
+    f"Max pooling's errors after 1, 3 and 10 epochs are {max_errors(public)}% in this network and "
+    f"{max_errors(main)}% in the text's; Table 1 has 30.2, 12.4, 6.1%. Here sorted pooling's final "
+    f"error is {against_max(public, 'sorted', 10)}, while in the text's network it was "
+    f"{against_max(main, 'sorted', 10)}."
+)
+
+# %% [markdown]
+# In either network the rank weights can barely learn. Adam moves a parameter by about its rate per
+# step, which is 0.1 over this whole run. So "sorted" here is close to the plain mean of the top
+# four.
 
 # %% [markdown]
 # ## Little data
 #
-# The paper's argument is about overfitting, so the benefit should be largest with few images. Its
-# own recipe sees 4,000 images once each, and cannot overfit. Here we train on 10, 100 or 1,000
-# images per class, drawn anew for each seed, with Adam's usual rate and larger batches.
+# The paper's argument is about overfitting, so the benefit should be largest with few images. Our
+# reading of its recipe sees 4,000 images once each, and cannot overfit. Here we train on 10, 100 or
+# 1,000 images per class, drawn anew for each seed, with Adam's usual rate and larger batches.
 
 # %%
 sizes = study.pick(quick=[10, 100], standard=[10, 100, 1000], paper=[10, 100, 1000])
@@ -416,5 +439,4 @@ say(
 #
 # - Put the k-th max in the first pool only. The last pool sees a 6×6 map, where few features are
 #   wide enough to fill four cells of a window.
-# - Give the rank logits a higher rate. Adam moves a parameter by about its rate per step, so 1,000
-#   steps at $10^{-4}$ can barely change the weights from where they start.
+# - Give the rank logits a higher rate, so that they can learn within 1,000 steps.

@@ -1,0 +1,35 @@
+import hashlib
+
+import pytest
+
+from orderless.lab import cifar
+from orderless.lab.download import DataError
+
+
+@pytest.fixture
+def folder(checkout, monkeypatch):
+    """Batches of one image each: a label, then a red, a green and a blue plane."""
+    folder = checkout / "data/cifar-10-batches-bin"
+    folder.mkdir(parents=True)
+    for label, name in enumerate(cifar.MD5):
+        record = bytes([label] + [10] * 1024 + [20] * 1024 + [*range(32)] * 32)
+        (folder / name).write_bytes(record)
+        monkeypatch.setitem(cifar.MD5, name, hashlib.md5(record).hexdigest())
+    return folder
+
+
+def load():
+    return cifar.load_small_photos.__wrapped__("cifar-10")
+
+
+def test_the_binary_layout(folder):
+    train, test = load()
+    assert (train.labels.tolist(), test.labels.tolist()) == ([0, 1, 2, 3, 4], [5])
+    assert train.pixels[4, :, 3, 7].tolist() == [10, 20, 7]
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_text("x")])
+def test_a_bad_batch_is_named(folder, damage):
+    damage(folder / "data_batch_3.bin")
+    with pytest.raises(DataError, match=r"data_batch_3\.bin .*quick"):
+        load()
