@@ -1,6 +1,7 @@
 """Tensor Sketch as one matrix product and a scatter, with or without a root in between."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,9 +50,8 @@ class _InGroups(torch.autograd.Function):
         u, y, buckets = ctx.saved_tensors
         with full_precision(y.device):
             if torch.is_grad_enabled():  # a higher derivative is coming
-                fixed = buckets, grad.shape[1], ctx.eps
-                pullback = torch.func.vjp(lambda *factors: _reference(*factors, *fixed), u, y)[1]
-                return *pullback(grad), None, None, None
+                plain = partial(_reference, buckets=buckets, dim=grad.shape[1], eps=ctx.eps)
+                return *torch.func.vjp(plain, u, y)[1](grad), None, None, None
             by_u, by_y = y.new_empty(y.shape), y.new_empty(y.shape)
             for group, g, a, r in _groups(y, buffers=3):
                 torch.gather(grad[group], 1, buckets.expand_as(g), out=g)
