@@ -56,4 +56,5 @@ def test_a_bad_line_is_named_and_never_overwritten(tmp_path, line, message):
 def test_committed_results_open_and_come_from_real_data():
     records = [each for path in COMMITTED.rglob("*.jsonl") for each in results.read_file(path)]
     assert records
-    assert not {each["config"]["data"] for each in records} & {"mnist-sample", "drawn"}
+    setups = [each["config"].get("setup", each["config"]) for each in records]
+    assert not {setup["data"] for setup in setups} & {"mnist-sample", "drawn"}
