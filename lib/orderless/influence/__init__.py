@@ -5,6 +5,7 @@ from orderless.influence.explainer import Explainer
 from orderless.influence.explanation import Explanation, Match
 from orderless.influence.grouping import cell_boxes, strongest_group
 from orderless.influence.matching import pair_kernel
+from orderless.influence.parts import Parts, part_matrix
 
 __all__ = [
     "ConvergenceWarning",
@@ -12,8 +13,10 @@ __all__ = [
     "Explainer",
     "Explanation",
     "Match",
+    "Parts",
     "cell_boxes",
     "fit_dual",
     "pair_kernel",
+    "part_matrix",
     "strongest_group",
 ]

@@ -1,6 +1,6 @@
 """From pairs of locations to regions of images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -52,15 +52,27 @@ def strongest_group(
 
 def spread(values: Tensor, grids: Grids, size: Sequence[int], offset: float) -> Tensor:
     """A value per location as an image (H, W) with the same sum: each fills its cell evenly."""
+    layers = []
+    for own, grid in zip(values.split([h * w for h, w in grids]), grids, strict=True):
+        rows, columns = _overlaps(grid, size, offset, values)
+        layers.append(rows @ own.view(grid) @ columns.T)
+    return torch.stack(layers).sum(0)
 
-    def overlaps(cells: int, pixels: int) -> Tensor:
+
+def coverage(masks: Tensor, grids: Grids, offset: float) -> Tensor:
+    """(P, n): the mean of each mask (P, H, W) over each location's cell."""
+    sides = (_overlaps(grid, masks.shape[1:], offset, masks) for grid in grids)
+    return torch.cat([(rows.T @ masks @ columns).flatten(1) for rows, columns in sides], 1)
+
+
+def _overlaps(
+    grid: Sequence[int], size: Sequence[int], offset: float, like: Tensor
+) -> Iterator[Tensor]:
+    """For each side, (pixels, cells): the fraction of a cell that lies in a pixel."""
+    for cells, pixels in zip(grid, size, strict=True):
         edges = torch.linspace(0, cells, pixels + 1, dtype=torch.float64)
         covered = (edges[:, None] - offset - torch.arange(cells)).clamp(0, 1).diff(dim=0)
-        return (covered / covered.sum(0)).to(values)
-
-    maps = zip(values.split([h * w for h, w in grids]), grids, strict=True)
-    layers = [overlaps(h, size[0]) @ v.view(h, w) @ overlaps(w, size[1]).T for v, (h, w) in maps]
-    return torch.stack(layers).sum(0)
+        yield (covered / covered.sum(0)).to(like)
 
 
 def _near(cells: Tensor, index: int, radius: float) -> Tensor:

@@ -68,12 +68,38 @@ class Regions:
             return pair_kernel(*factors)
         if isinstance(self.net.pool, CompactAlphaPool):
             return self._sketches @ other._sketches.T
-        return pair_kernel(*factors, self._entry_scales * other._entry_scales)
+        return pair_kernel(*factors, self._entry_scales() * other._entry_scales())
 
-    @cached_property
+    def sums(self, weights: Tensor) -> Tensor:
+        """(P, size): the locations' terms, summed under each row of `weights` (P, n)."""
+        pool = self.net.pool
+        if isinstance(pool, MeanPool):
+            return weights @ (self.u * self.y)
+        u, y = self.u, self.y
+        compact = isinstance(pool, CompactAlphaPool)
+        if isinstance(pool, CompactAlphaPool):
+            u, y, buckets = u * pool.signs[0], y * pool.signs[1], pool.buckets().flatten()
+        scales = self._entry_scales().flatten() if self.net.root_first or not compact else 1
+
+        def term(row: Tensor) -> Tensor:
+            inside = row > 0
+            entries = ((u[inside] * row[inside, None]).T @ y[inside]).flatten().mul_(scales)
+            if not compact:
+                return entries
+            return torch.zeros_like(self.descriptor).scatter_add_(0, buckets, entries)
+
+        terms = torch.stack([term(row) for row in weights])
+        if not compact:
+            return terms
+        whole = torch.allclose(weights.sum(0), weights.new_ones(()), rtol=0, atol=1e-6)
+        return terms * self._sketch_scale(terms.sum(0) if whole else term(torch.ones_like(y[:, 0])))
+
     def _entry_scales(self) -> Tensor:
         matrix = self.u.T @ self.y
         return _scale(self.net.norm, matrix.flatten()).view_as(matrix)
+
+    def _sketch_scale(self, total: Tensor) -> Tensor:
+        return unit_scale(total) if self.net.root_first else _scale(self.net.norm, total)
 
     @cached_property
     def _sketches(self) -> Tensor:
@@ -81,14 +107,13 @@ class Regions:
         pool = self.net.pool
         assert isinstance(pool, CompactAlphaPool)
         signs = pool.signs[1].outer(pool.signs[0]).to(self.y.dtype)  # transposed: b, then a
-        scales = signs * self._entry_scales.T if self.net.root_first else signs
+        scales = signs * self._entry_scales().T if self.net.root_first else signs
         buckets = pool.buckets().T.contiguous()
         terms = self.y.new_zeros(len(self.y), pool.dim)
         for term, u, (b, y) in zip(terms, self.u, _sparse(self.y), strict=True):
             entries = scales.index_select(0, b) * y.outer(u)
             term.scatter_add_(0, buckets.index_select(0, b).flatten(), entries.flatten())
-        total = terms.sum(0)
-        return terms * (unit_scale(total) if self.net.root_first else _scale(self.net.norm, total))
+        return terms * self._sketch_scale(terms.sum(0))
 
 
 def _scale(norm: nn.Module, pooled: Tensor) -> Tensor:

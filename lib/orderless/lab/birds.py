@@ -41,5 +41,5 @@ def _load(data: str, size: int) -> tuple[Birds, Birds]:
     if data == "drawn":
         train = DrawnBirds(train=True, per_class=8, size=size)
         return train, DrawnBirds(train=False, per_class=3, size=size)
-    classes = range(1, {"cub-20": 20, "cub": 200}[data] + 1)
+    classes = {"cub-20": range(1, 21), "cub": None}[data]
     return Cub(train=True, classes=classes, size=size), Cub(train=False, classes=classes, size=size)

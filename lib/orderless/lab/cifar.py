@@ -5,7 +5,6 @@ from functools import cache
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from orderless.lab.download import DataError, downloaded_folder
 from orderless.lab.images import Images
@@ -36,15 +35,6 @@ def load_small_photos(name: str) -> tuple[Images, Images]:
         return _like_cifar(train.per_class(30, seed=0)), _like_cifar(test.per_class(10, seed=0))
     *batches, last = MD5
     return _read(batches), _read([last])
-
-
-def mirrored_and_shifted(images: Tensor) -> Tensor:
-    """Mirror each image or not, and shift the whole batch by up to two pixels each way."""
-    mirror = (torch.rand(len(images), 1, 1, 1) < 0.5).to(images.device)
-    padded = F.pad(torch.where(mirror, images.flip(3), images), (2, 2, 2, 2), mode="reflect")
-    top, left = torch.randint(5, (2,)).tolist()
-    shifted = padded[..., top : top + images.shape[2], left : left + images.shape[3]]
-    return shifted.contiguous(memory_format=torch.channels_last)
 
 
 def _read(names: list[str]) -> Images:

@@ -1,14 +1,15 @@
 """CUB-200-2011 (Wah, Branson, Welinder, Perona and Belongie), in its official layout."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from orderless.lab.download import DataError, downloaded_folder
+from orderless.lab.lists import read_lines
 from orderless.lab.paths import data_folder
 from orderless.lab.photos import Photos
 
@@ -17,13 +18,14 @@ CHECKSUM = "md5:97eceeb196236b17998738112f37df78"
 
 
 class Cub(Photos):
-    """One split of the given classes, numbered from 1 as in classes.txt. Labels count from 0."""
+    """One split of the given classes, numbered from 1 as in classes.txt; None for all."""
 
-    def __init__(self, *, train: bool, classes: Iterable[int], size: int) -> None:
+    def __init__(self, *, train: bool, classes: Iterable[int] | None, size: int) -> None:
         self.folder = downloaded_folder(URL, CHECKSUM, data_folder() / "CUB_200_2011")
-        label_of = {number: label for label, number in enumerate(dict.fromkeys(classes))}
-        names = self._column("classes.txt", label_of, str)
-        files = self._column("images.txt", None, lambda text: text.replace("\\", "/"))
+        chosen = None if classes is None else dict.fromkeys(classes)
+        names = self._column("classes.txt", chosen, str)
+        label_of = {number: label for label, number in enumerate(chosen or sorted(names))}
+        files = self._column("images.txt", None, str)
         class_of = self._column("image_class_labels.txt", files, int)
         for_training = self._column(
             "train_test_split.txt", files, {"0": False, "1": True}.__getitem__
@@ -37,6 +39,11 @@ class Cub(Photos):
             [names[number].split(".", 1)[-1].replace("_", " ") for number in label_of],
             size,
         )
+
+    def select(self, indices: Sequence[int]) -> Self:
+        chosen = super().select(indices)
+        chosen.ids = [self.ids[k] for k in indices]
+        return chosen
 
     def box(self, index: int) -> Tensor:
         """The bird's (x0, y0, x1, y1) in the item's pixels, cut to the item."""
@@ -84,20 +91,13 @@ def _read_list(
     advice = (
         f"Restore it, or move {path.parents[path.parent.name == 'parts']} away to download anew."
     )
-    try:
-        lines = path.read_text("utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise DataError(f"{path} cannot be read as UTF-8 text: {error}. {advice}") from error
     rows: dict[int, list[Any]] = {}
-    for number, line in enumerate(lines, 1):
+    for number, line in read_lines(path, advice).items():
         try:
-            if line.strip():
-                key, value = line.split(maxsplit=1)
-                rows.setdefault(int(key), []).append(parse(value.strip()))
+            key, value = line.split(maxsplit=1)
+            rows.setdefault(int(key), []).append(parse(value))
         except (ValueError, KeyError):
             raise DataError(f"line {number} of {path} is damaged: {line!r}. {advice}") from None
     if absent := [key for key in needed or () if key not in rows]:
         raise DataError(f"{path} has no line for number {absent[0]}")
-    if not rows:
-        raise DataError(f"{path} is empty. {advice}")
     return rows

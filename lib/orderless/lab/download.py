@@ -2,7 +2,11 @@
 
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
+from tarfile import TarError
+from typing import Any
+from zipfile import BadZipFile
 
 
 class DataError(RuntimeError):
@@ -28,24 +32,35 @@ def download(url: str, checksum: str | None, path: Path) -> Path:
     return path
 
 
-def downloaded_folder(url: str, checksum: str | None, folder: Path) -> Path:
-    """Return `folder`, unpacked if need be from a tar archive that holds a folder of that name.
+def downloaded_folder(
+    url: str, checksum: str | None, folder: Path, *, inside: str = "", photos: int | None = None
+) -> Path:
+    """Return `folder`, unpacked if need be from an archive that holds a folder of that name.
 
-    The archive is kept beside it. The folder appears whole or not at all.
+    `inside` names another path in the archive. Where no checksum is published, it must hold
+    `photos` JPEG files. The archive is kept beside the folder, which appears whole or not at all.
     """
     if folder.is_dir():
         return folder
     from filelock import FileLock
 
-    archive = download(url, checksum, folder.with_name(url.rpartition("/")[2]))
+    archive = folder.with_name(url.rpartition("/")[2])
+    unchecked = checksum is None and not archive.exists()
+    download(url, checksum, archive)
+    safely: dict[str, Any] = {} if archive.suffix == ".zip" else {"filter": "data"}
     try:
         with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             if not folder.is_dir():
-                shutil.unpack_archive(archive, scratch, filter="data")
-                Path(scratch, folder.name).rename(folder)
-    except OSError as error:
+                shutil.unpack_archive(archive, Path(scratch, "all"), **safely)
+                unpacked = Path(scratch, "all", inside or folder.name)
+                if photos and (found := len(list(unpacked.rglob("[!.]*.jpg")))) != photos:
+                    raise OSError(f"it holds {found:,} photos, not {photos:,}")
+                unpacked.rename(folder)
+    except (OSError, EOFError, BadZipFile, TarError, zlib.error) as error:
+        if unchecked:  # an error page, perhaps, which would be taken for the archive ever after
+            archive.unlink(missing_ok=True)
         raise DataError(
-            f"unpacking {archive} failed: {error}\nUnpack it by hand as {folder}, or set "
-            "ORDERLESS_DATA to a folder that can be written."
+            f"unpacking {archive} failed: {error}\nFetch {url} and unpack it by hand as {folder}, "
+            'or set ORDERLESS_DATA to a folder that can be written, or use profile="quick".'
         ) from error
     return folder

@@ -26,6 +26,11 @@ class Images(NamedTuple):
         fewest = int(self.labels.bincount().min())
         if count > fewest:
             raise ValueError(f"asked for {count} images per class, but one class has {fewest}")
-        order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(seed))
-        labels = self.labels.cpu()[order]
-        return self.select(torch.cat([order[labels == c][:count] for c in labels.unique()]))
+        return self.select(some_of_each(self.labels, count, seed))
+
+
+def some_of_each(labels: Tensor, count: int, seed: int = 0) -> Tensor:
+    """The indices of at most `count` random examples of each class, class by class."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    shuffled = labels.cpu()[order]
+    return torch.cat([order[shuffled == c][:count] for c in shuffled.unique()])

@@ -1,7 +1,9 @@
 """Labelled photos on disk, read as squares."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import torch
 from PIL import Image, ImageOps
@@ -10,6 +12,7 @@ from torch.utils.data import Dataset
 from torchvision.transforms.functional import to_tensor
 
 from orderless.lab.download import DataError
+from orderless.lab.images import some_of_each
 
 
 class Photos(Dataset):
@@ -32,10 +35,22 @@ class Photos(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         try:
             with Image.open(self.paths[index]) as photo:
-                square = ImageOps.fit(photo.convert("RGB"), (self.size, self.size))
+                square = self._squared(photo.convert("RGB"))
         except OSError as error:
             raise DataError(f"{self.paths[index]} cannot be read as an image: {error}") from error
         return to_tensor(square), int(self.labels[index])
+
+    def select(self, indices: Sequence[int]) -> Self:
+        chosen = copy.copy(self)
+        chosen.paths, chosen.labels = [self.paths[k] for k in indices], self.labels[list(indices)]
+        return chosen
+
+    def per_class(self, count: int) -> Self:
+        """At most `count` photos of each class, by a fixed random draw."""
+        return self.select(some_of_each(self.labels, count).sort().values.tolist())
+
+    def _squared(self, photo: Image.Image) -> Image.Image:
+        return ImageOps.fit(photo, (self.size, self.size))
 
     def in_square(self, index: int, points: Tensor) -> Tensor:
         """Map points (..., 2), as x and y in the file's pixels, to the item's pixels."""

@@ -39,6 +39,20 @@ def estimate(values: Any) -> Estimate:
     return Estimate(float(mean), float(margin), count, len(every) - count)
 
 
+def crossed(values: Any) -> Estimate:
+    """The mean of a table (seeds, test cases), with an interval that covers the draw of both.
+
+    It adds the two variances, and so counts their interaction twice: it errs on the wide side.
+    With one seed it covers the test cases alone.
+    """
+    table = np.asarray(values, dtype=float)
+    by_seed = estimate(table.mean(1))
+    if not by_seed.size:
+        return by_seed
+    by_case = estimate(table[np.isfinite(table).all(1)].mean(0))
+    return by_seed._replace(margin=math.hypot(np.nan_to_num(by_seed.margin), by_case.margin))
+
+
 def paired(runs: pd.DataFrame, metric: str, method: str, baseline: str) -> Estimate:
     """`method` minus `baseline`, over the seeds that both have. `runs` has a row for each."""
     first, second = (

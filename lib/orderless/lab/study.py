@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from orderless.lab import results
+from orderless.lab import distributed, results
 from orderless.lab.paths import root
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ class Study:
         self.executor = _one_of("executor", executor, EXECUTORS)
         self.threads = _positive("threads", threads)
         self.device = _device(device, here=executor != "slurm")
+        distributed.join(self.device)
         self.retrain = FLAGS[_one_of("retrain", str(retrain).lower(), tuple(FLAGS))]
         self.knobs = {key: _positive(key, n) for key, n in knobs.items() if n is not None}
 

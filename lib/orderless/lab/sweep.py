@@ -3,15 +3,16 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 from filelock import FileLock, Timeout
 
-from orderless.lab import results
+from orderless.lab import distributed, results
 from orderless.lab.progress import progress
 from orderless.lab.study import Study, committed_results
 from orderless.lab.training import Job, Row
@@ -33,16 +34,18 @@ def sweep(
     """
     with torch.random.fork_rng(devices=[]):
         keyed = {results.run_key(asdict(run), str(network(run))): run for run in runs}
-    stored = study.finished_runs()
+    stored = _finished(study, keyed)
     missing = {key: run for key, run in keyed.items() if key not in stored}
     if missing:
         worker = _Worker(study, name, fit)
         with progress(description=name, total=len(missing), unit="run") as bar:
-            if study.executor == "in-process":
+            if distributed.size() > 1:
+                worker.together(missing)
+            elif study.executor == "in-process":
                 worker(missing, bar)
             else:
                 _submit(worker, missing, bar)
-        stored = study.finished_runs()
+        stored = _finished(study, keyed)
     records = [stored[key] for key in keyed]
     diverged = [record for record in records if record["diverged"]]
     minutes = sum(record["seconds"] for record in records) / 60
@@ -54,6 +57,12 @@ def sweep(
     for record in diverged:
         print("  diverged:", json.dumps(record["config"]))
     return _frame(records)
+
+
+def _finished(study: Study, keys: Container[str]) -> dict[str, results.Record]:
+    """Under torchrun, what the first process finds counts for all."""
+    found = {key: record for key, record in study.finished_runs().items() if key in keys}
+    return distributed.gathered(found)[0]
 
 
 def paper_runs(study: Study, name: str) -> pd.DataFrame:
@@ -89,8 +98,7 @@ class _Worker:
                 bar.set_postfix_str(text, refresh=False)
                 bar.update(0)
 
-        folder = self.study.scratch / "checkpoints" / self.study.name
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = self._checkpoints()
         waiting = dict(runs)
         for patient in (False, True):  # first skip what others hold, then wait for it
             for key, run in list(waiting.items()):
@@ -108,6 +116,17 @@ class _Worker:
                 del waiting[key]
                 if bar is not None:
                     bar.update()
+
+    def together(self, runs: dict[str, Any]) -> None:
+        """All of torchrun's processes train each run, and the first one stores it."""
+        for key, run in runs.items():
+            checkpoint = self._checkpoints() / f"{key}.pt"
+            self._train(key, run, Job(run.seed, self.study.device, checkpoint, lambda _: None))
+
+    def _checkpoints(self) -> Path:
+        folder = self.study.scratch / "checkpoints" / self.study.name
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     def _train(self, key: str, run: Any, job: Job) -> None:
         threads = torch.get_num_threads()
@@ -127,8 +146,9 @@ class _Worker:
             "seconds": round(time.perf_counter() - start, 1),
             **origin,
         }
-        results.store(self.study.results / f"{self.name}.jsonl", record)
-        job.checkpoint.unlink(missing_ok=True)
+        if distributed.rank() == 0:
+            results.store(self.study.results / f"{self.name}.jsonl", record)
+            job.checkpoint.unlink(missing_ok=True)
 
 
 def _submit(worker: _Worker, runs: dict[str, Any], bar: Any) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from orderless.atomic import replacing
+from orderless.lab import distributed
 from orderless.lab.images import Images
 
 CHECKPOINT_FORMAT = 1
@@ -58,7 +60,7 @@ def train(
                 scheduler.step()
             seen.append(loss.detach())
             job.report(f"epoch {epoch}/{epochs}, step {len(seen)}")
-        mean_loss = torch.stack(seen).mean().item()
+        mean_loss = mean(distributed.gathered(torch.stack(seen).mean().item()))
         if not math.isfinite(mean_loss):
             return rows + [{"epoch": e, "diverged": True} for e in wanted if e >= epoch]
         if epoch in wanted:
@@ -67,15 +69,17 @@ def train(
                 rows.append({"epoch": epoch, "loss": round(mean_loss, 5), **evaluate(epoch)})
         states = [part.state_dict() for part in stateful]
         saved = {"format": CHECKPOINT_FORMAT, "epoch": epoch, "rows": rows, "states": states}
-        with replacing(job.checkpoint) as partial, partial.open("wb") as file:
-            torch.save(saved, file)
+        if distributed.rank() == 0:
+            with replacing(job.checkpoint) as partial, partial.open("wb") as file:
+                torch.save(saved, file)
     return rows
 
 
 def _resume(job: Job, stateful: list[Any]) -> tuple[int, list[Row]]:
-    if not job.checkpoint.exists():
+    found = distributed.rank() == 0 and job.checkpoint.exists()
+    own = torch.load(job.checkpoint, map_location="cpu", weights_only=True) if found else None
+    if not (saved := distributed.gathered(own)[0]):
         return 0, []
-    saved = torch.load(job.checkpoint, map_location="cpu", weights_only=True)
     if saved["format"] != CHECKPOINT_FORMAT:
         raise ValueError(
             f"{job.checkpoint} has format {saved['format']}, not {CHECKPOINT_FORMAT}; "
