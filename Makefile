@@ -7,7 +7,7 @@ NB ?=
 RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON)) -m
 SETUP := $(if $(VENV),$(VENV)/.installed)
 
-.PHONY: run test lab bench
+.PHONY: run test lab bench rehearse
 
 run: $(SETUP)
 	$(RUN) orderless.lab.execute --profile "$(PROFILE)" $(NB)
@@ -18,6 +18,9 @@ test: $(SETUP)
 	$(RUN) mypy
 	$(RUN) pytest -q --numprocesses 2 --dist worksteal
 	$(RUN) orderless.lab.execute --profile quick --jobs 2
+
+rehearse: $(SETUP)
+	PYTHONPATH=tests/rehearsal $(RUN) rehearse $(NB)
 
 lab: $(SETUP)
 	$(RUN) jupyterlab notebooks

@@ -72,7 +72,7 @@ def test_the_archive_unpacks_whole_or_not_at_all(folder, monkeypatch):
     monkeypatch.setattr(cub, "CHECKSUM", f"md5:{hashlib.md5(archive.read_bytes()).hexdigest()}")
 
     def disk_full(_, scratch, **options):
-        shutil.os.mkdir(f"{scratch}/CUB_200_2011")
+        shutil.os.makedirs(f"{scratch}/CUB_200_2011")
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(DataError, match="No space"):

@@ -1,4 +1,6 @@
 import hashlib
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -33,3 +35,17 @@ def test_a_bad_batch_is_named(folder, damage):
     damage(folder / "data_batch_3.bin")
     with pytest.raises(DataError, match=r"data_batch_3\.bin .*quick"):
         load()
+
+
+@pytest.mark.parametrize("behaviour", ["missing", "html", "cut off"])
+def test_downloads(folder, server, monkeypatch, behaviour):
+    archive = Path(shutil.make_archive("made", "gztar", folder.parent, folder.name)).read_bytes()
+    shutil.rmtree(folder)
+    server.files, server.behaviour = {"cifar.tar.gz": archive}, behaviour
+    monkeypatch.setattr(cifar, "URL", f"{server.url}cifar.tar.gz")
+    monkeypatch.setattr(cifar, "CHECKSUM", f"md5:{hashlib.md5(archive).hexdigest()}")
+    with pytest.raises(DataError, match=r"(?s)cifar\.tar\.gz is missing.*by hand.*quick"):
+        load()
+    assert not list(folder.parent.iterdir())
+    server.behaviour = "good"
+    assert len(load()[0].labels) == 5

@@ -1,7 +1,5 @@
 import gzip
 import hashlib
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -17,25 +15,11 @@ FILES = {
 
 
 @pytest.fixture
-def server(checkout, monkeypatch):
-    """A local stand-in for the MNIST host, whose `behaviour` a test may change."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            host.requests += 1
-            body = b"<html>Log in</html>" if host.behaviour == "html" else FILES[self.path[1:]]
-            self.send_response(404 if host.behaviour == "missing" else 200)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body[:20] if host.behaviour == "cut off" else body)
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as host:
-        host.behaviour, host.requests = "good", 0
-        threading.Thread(target=host.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(mnist, "URL", f"http://127.0.0.1:{host.server_port}/")
-        monkeypatch.setattr(mnist, "MD5", {n: hashlib.md5(b).hexdigest() for n, b in FILES.items()})
-        yield host
-        host.shutdown()
+def server(server, checkout, monkeypatch):
+    server.files = FILES
+    monkeypatch.setattr(mnist, "URL", server.url)
+    monkeypatch.setattr(mnist, "MD5", {n: hashlib.md5(b).hexdigest() for n, b in FILES.items()})
+    return server
 
 
 def load():

@@ -1,8 +1,10 @@
+import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
-from orderless.lab.stats import estimate, paired, verdict
+from orderless.lab.marks import pack, unpack
+from orderless.lab.stats import crossed, estimate, paired, verdict
 
 
 def test_pairing_matches_scipy_whatever_the_row_order():
@@ -21,3 +23,18 @@ def test_verdicts():
     assert verdict(estimate([2, 2.1, 1.9]), "lower") == "not reproduced"
     assert verdict(estimate([-2, 2.1, -1.9]), "lower") == "inconclusive"
     assert verdict(estimate([-2]), "lower") == "inconclusive"
+
+
+def test_a_crossed_interval_covers_seeds_and_cases():
+    chance = np.random.default_rng(0)
+    tables = (
+        chance.normal(size=(4, 1)) + chance.normal(size=50) * 4 + chance.normal(size=(4, 50))
+        for _ in range(300)
+    )
+    covered = [each.low < 0 < each.high for each in map(crossed, tables)]
+    assert 0.94 < np.mean(covered) < 1
+
+
+def test_a_diverged_run_shows_in_the_mean_of_marks():
+    table = unpack([pack([True, False, True, True]), float("nan")])
+    assert f"{crossed(100 * table):.0f}" == "75 ± 80 (1 of 2 diverged)"

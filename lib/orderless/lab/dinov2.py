@@ -1,5 +1,7 @@
 """DINOv2 (Oquab et al.) as a backbone, from its makers' weights for `transformers`."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torchvision.transforms import Normalize
 
@@ -15,7 +17,7 @@ class Dinov2(nn.Module):
 
         super().__init__()
         self.normalize = Normalize(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
-        self.model = Dinov2Model.from_pretrained(name)
+        self.model: Any = Dinov2Model.from_pretrained(name)
 
     def forward(self, images: Tensor) -> Tensor:
         grid = [side // self.model.config.patch_size for side in images.shape[2:]]
