@@ -1,0 +1,320 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Does sorted pooling help a VGG-16 on CIFAR-10?
+#
+# Horváth swaps the five max pools of a VGG-16 for sorted pooling, and reports less error throughout
+# training, with weights that fall with rank but never collapse to the max. We repeat his Figs 3 and
+# 4 and the CIFAR-10 rows of Table 2 on a narrower network. Then we ask whether *learning* the
+# weights has anything to do with the result.
+#
+# ANSWER
+#
+# With the stored results this notebook redraws in seconds, and needs no data. Training everything
+# again takes about an hour and a half on one core; each sweep prints its own time.
+
+# %% tags=["parameters"]
+profile = "standard"  # "quick", "standard" or "paper"
+device = None  # None: CUDA if present
+retrain = False
+executor = "in-process"  # or "local" or "slurm", through submitit
+threads = 1  # per run
+seeds = None  # None: the profile's number
+width = None  # filters in the first block; VGG-16 has 64. None: the profile's number
+
+# %%
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orderless import SortedPool2d, param_groups
+from orderless.lab import mnist, style
+from orderless.lab.augment import mirrored_and_shifted
+from orderless.lab.cifar import DESCRIPTIONS, load_small_photos
+from orderless.lab.report import say, show_figure, show_table
+from orderless.lab.stats import Estimate, direction, estimate, paired, verdict
+from orderless.lab.study import Study
+from orderless.lab.sweep import committed_runs, paper_runs, sweep
+from orderless.lab.training import Job, Row, error_percent, mixed_precision, train
+
+study = Study("03_cifar", profile, device, retrain, executor, threads, seeds=seeds, width=width)
+
+# %% [markdown]
+# ## The network
+#
+# VGG-16 has thirteen 3×3 convolutions in five blocks, a pool after each block, and three linear
+# layers. The paper widens the pools to 3×3 at stride 2, and enlarges the images to a size that it
+# does not state. Our `paper` profile assumes 224 pixels. `standard` keeps the 32 pixels and a
+# quarter of the filters, and so is **not the paper's experiment**, but a smaller one of its kind.
+#
+# The pools are padded, so that each halves the map exactly. Padding counts as absent in all three
+# kinds. We add batch norm, without which a VGG barely trains in ten epochs.
+
+
+# %%
+@dataclass(frozen=True)
+class Run:
+    method: str = "max"
+    seed: int = 0
+    data: str = study.pick(quick="mnist-sample", standard="cifar-10", paper="cifar-10")
+    side: int = study.pick(quick=32, standard=32, paper=224)
+    width: int = study.knob("width", quick=4, standard=16, paper=64)
+    hidden: int = study.pick(quick=32, standard=128, paper=4096)
+    epochs: int = 10
+    batch_size: int = study.pick(quick=25, standard=128, paper=128)
+    peak_lr: float = 0.1
+    weight_decay: float = 5e-4
+
+
+def pool(method: str, channels: int) -> nn.Module:
+    return {
+        "max": nn.MaxPool2d(3, 2, 1),
+        "average": nn.AvgPool2d(3, 2, 1, count_include_pad=False),
+        "sorted": SortedPool2d(channels, 3, 2, 1, ranks=4),
+        "sorted, frozen": SortedPool2d(channels, 3, 2, 1, ranks=4).requires_grad_(False),
+    }[method]
+
+
+def network(run: Run) -> nn.Sequential:
+    layers, channels = [nn.Upsample(scale_factor=run.side / 32, mode="bilinear")], 3
+    for multiple, convolutions in [(1, 2), (2, 2), (4, 3), (8, 3), (8, 3)]:
+        for _ in range(convolutions):
+            layers.append(nn.Conv2d(channels, multiple * run.width, 3, padding=1, bias=False))
+            channels = multiple * run.width
+            layers += [nn.BatchNorm2d(channels), nn.ReLU(inplace=True)]
+        layers.append(pool(run.method, channels))
+    layers.append(nn.Flatten())
+    for features in (channels * (run.side // 32) ** 2, run.hidden):
+        layers += [nn.Linear(features, run.hidden, bias=False), nn.BatchNorm1d(run.hidden)]
+        layers.append(nn.ReLU())
+    return nn.Sequential(*layers, nn.Linear(run.hidden, 10))
+
+
+network(Run("sorted"))[:8]  # the first block
+
+# %% [markdown]
+# ## The recipe
+#
+# The paper gives none, so we take a usual one and do not tune it: SGD with Nesterov momentum, a
+# rate that rises for two epochs and then falls to zero, mirrored and shifted images, and ten whole
+# passes.
+#
+# Weight decay would pull the rank logits towards zero, and so the weights towards uniform, which is
+# the very thing that Fig. 3 measures. `param_groups` spares them.
+
+
+# %%
+def sgd(run: Run, net: nn.Module) -> torch.optim.SGD:
+    groups = param_groups(net, lr=run.peak_lr, weight_decay=run.weight_decay)
+    return torch.optim.SGD(groups, momentum=0.9, nesterov=True, fused=True)
+
+
+_, rank_logits = sgd(Run(), network(Run("sorted"))).param_groups
+assert len(rank_logits["params"]) == 5 and rank_logits["weight_decay"] == 0
+
+# %% [markdown]
+# A seed fixes the initial weights, the order of the images and their augmentation. All methods
+# share them, so we can compare seed by seed. After each epoch we note each pool's mean weights.
+
+
+# %%
+def mean_weights(net: nn.Sequential) -> list[list[float]]:
+    """(pool, rank), averaged over channels."""
+    pools = [layer for layer in net if isinstance(layer, SortedPool2d)]
+    return [[round(w, 4) for w in each.weights.mean(0).tolist()] for each in pools]
+
+
+def fit(run: Run, job: Job) -> list[Row]:
+    net = network(run).to(job.device, memory_format=torch.channels_last)
+    photos, test = (split.to(job.device) for split in load_small_photos(run.data))
+    optimiser, per_epoch = sgd(run, net), max(1, len(photos.labels) // run.batch_size)
+    steps = run.epochs * per_epoch
+    triangle = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min(5 * (step + 1) / steps, 1.25 * (1 - step / steps))
+    )
+
+    def losses(epoch: int) -> Iterator[Tensor]:
+        for batch in torch.randperm(len(photos.labels)).split(run.batch_size)[:per_epoch]:
+            images, labels = photos.batch(batch)
+            with mixed_precision(job.device, cpu_too=True):
+                loss = F.cross_entropy(net(mirrored_and_shifted(images)), labels)
+            yield loss
+
+    def evaluate(epoch: int) -> Row:
+        with mixed_precision(job.device, cpu_too=True):
+            return {"test_error": error_percent(net, test), "weights": mean_weights(net)}
+
+    start = {"epoch": 0, "weights": mean_weights(net)}
+    schedule = {"epochs": run.epochs, "scheduler": triangle}
+    return [start, *train(job, net, optimiser, losses=losses, evaluate=evaluate, **schedule)]
+
+
+# %%
+count = study.knob("seeds", quick=2, standard=3, paper=10)
+runs = [Run(method, seed) for seed in range(count) for method in ("max", "sorted")]
+main = sweep(study, "main", runs, network, fit)
+trained = main[main.epoch > 0]
+FOOTER = (
+    f"{DESCRIPTIONS[Run.data]}. VGG-16 with batch norm at {Run.width}/64 of its width, "
+    f"{Run.side} pixels. Means and 95% intervals over {count} seeds."
+)
+
+# %% [markdown]
+# ## Fig. 3: what the pools learn
+#
+# Every weight starts at a quarter. The paper averages over all channels of the network, and so do
+# we on the left. That hides which pool does the learning, so the right shows each.
+
+# %%
+learned = main[(main.method == "sorted") & ~main.diverged].groupby("epoch").weights
+per_pool = {epoch: np.array(list(each)) for epoch, each in learned}  # (seed, pool, rank)
+pool_sizes = [len(each.logits) for each in network(Run("sorted")) if isinstance(each, SortedPool2d)]
+overall = {epoch: np.average(w, axis=1, weights=pool_sizes) for epoch, w in per_pool.items()}
+
+fig3, (over_time, by_pool) = style.subplots(1, 2, size=(10, 4))
+for rank, name in enumerate(["max", "k=2", "k=3", "k=4"]):
+    line = {"color": style.colour(name), "label": f"rank {rank + 1}", "marker": "."}
+    style.band(over_time, list(overall), [estimate(w[:, rank]) for w in overall.values()], **line)
+    style.band(by_pool, range(1, 6), [*map(estimate, per_pool[Run.epochs][..., rank].T)], **line)
+over_time.set(xlabel="epoch", ylabel="mean weight", title="All channels, over training")
+by_pool.set(xlabel="pool, from the input", ylabel="mean weight", xticks=range(1, 6))
+by_pool.set_title("Each pool, at the end")
+over_time.legend()
+show_figure(study, fig3, "sorted_fig3", FOOTER)
+
+# %%
+final_weights, first_pool = overall[Run.epochs], per_pool[Run.epochs][:, 0]
+say(
+    f"The mean weights end at {', '.join(f'{w:.3f}' for w in final_weights.mean(0))}. "
+    f"In the first pool they are {', '.join(f'{w:.3f}' for w in first_pool.mean(0))}. "
+    "Max pooling would be 1, 0, 0, 0."
+)
+
+# %% [markdown]
+# ## Fig. 4 and Table 2: error over training
+#
+# The paper's caption says "accuracy" where it means error. The MNIST panel draws the committed
+# results of [the MNIST notebook](02_mnist.ipynb), whose epochs are much shorter.
+
+# %%
+PAPER = pd.DataFrame({"max": [67.3, 28.4, 18.5], "sorted": [49.2, 20.8, 14.8]}, [1, 3, 10])
+PAPER_MNIST = pd.DataFrame({"max": [30.2, 12.4, 8.1], "sorted": [22.5, 8.1, 5.8]}, [1, 3, 10])
+digits = committed_runs("02_mnist", "main").query("method in ['max', 'sorted']")
+
+fig4, panels = style.subplots(1, 2, size=(10, 4.3))
+for axes, (title, ours, theirs) in zip(
+    panels, [("MNIST", digits, PAPER_MNIST), ("CIFAR-10", trained, PAPER)], strict=True
+):
+    style.curves(axes, ours.sort_values("method"), "epoch", "test_error")
+    for method, values in theirs.items():
+        axes.plot(values, color=style.colour(method), **style.PAPER_MARK)
+    axes.plot([], [], color=style.GREY, label="the paper", **style.PAPER_MARK)
+    axes.set(xlabel="epoch", ylabel="test error (%)", ylim=(0, None), title=title)
+    axes.legend()
+left = f"{mnist.DESCRIPTIONS['mnist']}; epochs of 400 images; {digits.seed.nunique()} seeds"
+show_figure(study, fig4, "sorted_fig4", f"Left: {left}. Right: {FOOTER}")
+
+
+# %%
+def gain(results: pd.DataFrame, epoch: int, method: str = "sorted", over: str = "max") -> Estimate:
+    return paired(results[results.epoch == epoch], "test_error", method, over)
+
+
+def table_2(results: pd.DataFrame) -> pd.DataFrame:
+    errors = results.groupby(["epoch", "method"]).test_error
+    ours = errors.agg(lambda values: f"{estimate(values)}").unstack().loc[PAPER.index]
+    ours["sorted minus max"] = [f"{gain(results, epoch):+}" for epoch in PAPER.index]
+    theirs = PAPER.assign(**{"sorted minus max": PAPER["sorted"] - PAPER["max"]}).round(1)
+    return ours.join(theirs.add_prefix("paper: ")).rename_axis(index="epoch", columns=None)
+
+
+show_table(study, table_2(trained), "sorted_table2_cifar")
+
+# %% [markdown]
+# The early rows are noisy for a reason: the rate is near its peak there, and the test error jumps
+# by many points from one epoch to the next. A comparison is only fair if the baseline is trained
+# well, so we require 80% of it.
+
+# %%
+ends = trained[trained.epoch == Run.epochs]
+baseline = estimate(100 - ends[ends.method == "max"].test_error)
+assert baseline.mean >= 80 or profile != "standard" or width
+say(f"Max pooling reaches an accuracy of {baseline}%.")
+
+# %% [markdown]
+# ## Does learning the weights matter?
+#
+# Two controls. *Frozen* sorted pooling keeps its first weights, so it is the plain mean of the top
+# four values. Average pooling is the mean of all nine. Each has one run, on the first seed, so
+# judge its place against the spread of the other methods' seeds.
+
+# %%
+control_seeds = range(study.pick(quick=1, standard=1, paper=count))
+control_runs = [Run(m, seed) for seed in control_seeds for m in ("sorted, frozen", "average")]
+controls = sweep(study, "controls", control_runs, network, fit)
+every = pd.concat([trained, controls[controls.epoch > 0]])
+last = every[every.epoch == Run.epochs]
+
+# %%
+controls_figure, (loss_curves, finals) = style.subplots(1, 2, size=(10, 4))
+style.curves(loss_curves, every, "epoch", "loss")
+loss_curves.set(xlabel="epoch", ylabel="training loss (nats)", title="Training loss")
+loss_curves.legend()
+for method, own in last.groupby("method", sort=False):
+    for seed, error in zip(own.seed, own.test_error, strict=True):
+        colour = style.colour(method)
+        finals.plot([method], [error], "o", color=colour, mfc=colour if seed == 0 else "white")
+finals.margins(0.15)
+finals.set(xlabel="pooling", ylabel="final test error (%)", title="Each run; seed 0 is filled")
+show_figure(study, controls_figure, "sorted_cifar_controls", f"{FOOTER} Controls have fewer.")
+
+# %% [markdown]
+# The `paper` profile trains the full network on enlarged images, which needs a GPU.
+
+# %%
+paper_scale = paper_runs(study, "main")
+if paper_scale.empty:
+    say("No results of the `paper` profile are stored.")
+else:
+    say(f"Trained on {' and '.join(paper_scale.device.unique())}:")
+    show_table(study, table_2(paper_scale))
+
+# %% [markdown]
+# ## What held
+#
+# A claim is *reproduced* if our 95% interval lies wholly on the paper's side of zero, *not
+# reproduced* if it lies wholly on the other, and *inconclusive* otherwise.
+
+# %%
+steps_down = [estimate(step) for step in np.diff(final_weights).T]
+by_epoch = [f"epoch {e} {verdict(gain(trained, e), 'lower')}" for e in PAPER.index]
+frozen, average = (gain(every, Run.epochs, m, "sorted") for m in ("sorted, frozen", "average"))
+spread = np.ptp(ends[ends.method == "sorted"].test_error)
+say(
+    f"- **Less error than max pooling:** {'; '.join(by_epoch)}. At the end it is "
+    f"{direction(gain(trained, Run.epochs))} than max pooling's, by "
+    f"{gain(trained, Run.epochs):+.2f} points; the paper has −3.7.\n"
+    f"- **Weights fall with rank:** the three steps down are "
+    f"{', '.join(verdict(step, 'lower') for step in steps_down)}. The top weight ends at "
+    f"{estimate(final_weights[:, 0]):.3f}, having started at 0.25.\n"
+    f"- **Learning them:** freezing the weights changes the final error by {frozen:+.2f} points, "
+    f"and average pooling by {average:+.2f}. Sorted pooling's own seeds span {spread:.2f} points."
+)
+
+# %% [markdown]
+# ## To try
+#
+# - Give the rank logits a hundred times the rate in `sgd`, and add a field to `Run` that says so.
+#   Do the weights then head for the max?
+# - On a GPU, pass `-p width 64 -p seeds 10` to papermill for the full-width network.

@@ -1,0 +1,416 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Does sorted pooling help one-shot learning?
+#
+# This is the claim in Horváth's title. A matching network sees one example each of five characters
+# that it has never met, and must name a sixth drawing. Sorted pooling is said to lift its accuracy
+# on Omniglot from the published 98.1% to 98.9%. But that changed two things at once: the window,
+# from 2×2 to 3×3, and the pooling. We derive the loss, repeat Fig. 5, and part the two changes.
+#
+# ANSWER
+#
+# With the stored results this notebook redraws in seconds, and needs no data. Training everything
+# again takes about an hour and a half on one core; each sweep prints its own time.
+
+# %% tags=["parameters"]
+profile = "standard"  # "quick", "standard" or "paper"
+device = None  # None: CUDA if present
+retrain = False
+executor = "in-process"  # or "local" or "slurm", through submitit
+threads = 1  # per run
+seeds = None  # None: the profile's number
+
+# %%
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+from orderless import KthMaxPool2d, SortedPool2d
+from orderless.lab import style
+from orderless.lab.omniglot import DESCRIPTIONS, load_characters
+from orderless.lab.report import say, show_figure, show_table
+from orderless.lab.stats import Estimate, crossed, direction, verdict
+from orderless.lab.study import Study
+from orderless.lab.sweep import paper_runs, sweep
+from orderless.lab.training import Job, Row, mixed_precision, train
+
+study = Study("04_one_shot", profile, device, retrain, executor, threads, seeds=seeds)
+
+# %% [markdown]
+# ## The episode loss
+#
+# An **episode** has $N$ classes, its **ways**, and a **support set** of a few labelled examples of
+# each, its **shots**. A **query** must be given one of the $N$ labels. A matching network (Vinyals
+# et al.) has no weights for any class. It embeds every image with one network $f$, and lets the
+# support examples vote by how alike they are to the query.
+#
+# Here are three ways with two shots each, embedded in a plane, and a query close to class 0.
+
+# %%
+support = torch.tensor([[[1, 0], [3, 1]], [[0, 2], [1, 2]], [[-1, 0], [-1, -1]]]).float()
+query = torch.tensor([[4.0, 1.0]])
+cosines = F.cosine_similarity(support, query, dim=-1)
+cosines  # (way, shot)
+
+# %% [markdown]
+# The votes are a softmax of the cosines $c_i$, times a **scale** $s$. A class's probability is the
+# sum of its examples' votes, and the loss is minus the logarithm of the true class $y$'s:
+#
+# $$a_i = \frac{e^{s c_i}}{\sum_j e^{s c_j}}, \qquad P(y) = \sum_{i \in y} a_i, \qquad
+# L = -\ln P(y) = \ln \sum_j e^{s c_j} - \ln \sum_{i \in y} e^{s c_i}.$$
+#
+# Name the last term $\ell_y$. The first sum runs over every class's examples, so it is
+# $\sum_n e^{\ell_n}$, and $L = -\ln \text{softmax}(\ell)_y$: plain cross-entropy, on logits $\ell$.
+
+
+# %%
+def matching_logits(queries: Tensor, support: Tensor, scale: float) -> Tensor:
+    """Queries (..., q, D) and a support set (..., ways, shots, D) -> (..., q, ways)."""
+    units = F.normalize(queries, dim=-1), F.normalize(support, dim=-1)
+    return (scale * torch.einsum("...qd,...wsd->...qws", *units)).logsumexp(-1)
+
+
+votes = (10 * cosines).exp() / (10 * cosines).exp().sum()
+toy_loss = F.cross_entropy(matching_logits(query, support, scale=10), torch.tensor([0]))
+assert_close(toy_loss, -votes[0].sum().log())
+
+# %% [markdown]
+# Differentiating the two terms gives $\partial L / \partial c_i = s \, (a_i - [i \in y] \, a_i /
+# P(y))$. Each wrong example is pushed away in proportion to its vote, and the right ones are pulled
+# closer by as much in total.
+
+# %%
+free = cosines.clone().requires_grad_()
+F.cross_entropy((10 * free).logsumexp(1), torch.tensor(0)).backward()
+in_class = torch.tensor([[1], [0], [0]])
+assert_close(free.grad, 10 * (votes - in_class * votes / votes[0].sum()))
+
+# %% [markdown]
+# Why a scale? The original has none, which is $s = 1$. A cosine lies in $[-1, 1]$, so at the very
+# best the right examples have 1 and all others −1:
+#
+# $$L \ge \ln \big(1 + (N - 1) \, e^{-2s}\big).$$
+#
+# With $s = 1$ the loss can never get near zero. Queries that are already right keep pulling as hard
+# as the wrong ones, and the hard cases get no more attention than the easy ones.
+
+# %%
+perfect = torch.tensor([1.0] + [-1.0] * 4).view(5, 1, 1).double()
+floors = {s: -matching_logits(perfect[0], perfect, s).log_softmax(1)[0, 0].item() for s in (1, 10)}
+assert math.isclose(floors[1], math.log(1 + 4 * math.exp(-2)), rel_tol=1e-5)
+say(f"With five ways, the loss is at least {floors[1]:.2f} at s=1, and {floors[10]:.0e} at s=10.")
+
+# %% [markdown]
+# ## The network
+#
+# The usual one: four blocks of 64 filters with batch norm and ReLU, on inverted 28×28 drawings. We
+# pad the first two 3×3 pools and not the last two. Then the maps shrink 28, 14, 7, 3, 1 exactly as
+# under 2×2 pools, and the window is the only difference.
+
+
+# %%
+EPOCHS = (1, 2, 4, 6, 8, 10)
+
+
+@dataclass(frozen=True)
+class Run:
+    method: str = "max"
+    seed: int = 0
+    data: str = study.pick(quick="mnist-sample", standard="omniglot", paper="omniglot")
+    width: int = study.pick(quick=8, standard=64, paper=64)
+    scale: float = 10.0
+    ways: int = study.pick(quick=8, standard=32, paper=32)  # in training
+    drawings: int = 4  # of each class, in training
+    episodes_per_epoch: int = study.pick(quick=1, standard=200, paper=5000)
+    evaluate_at: tuple[int, ...] = study.pick(quick=(1, 2), standard=EPOCHS, paper=EPOCHS)
+    peak_lr: float = 3e-3
+    test_episodes: int = study.pick(quick=20, standard=1000, paper=1000)
+
+
+def pool(method: str, channels: int, padding: int) -> nn.Module:
+    if method.startswith("sorted K="):
+        return SortedPool2d(channels, 3, 2, padding, ranks=int(method.removeprefix("sorted K=")))
+    if method.startswith("k="):
+        return KthMaxPool2d(3, 2, padding, k=int(method.removeprefix("k=")))
+    return {
+        "max": nn.MaxPool2d(3, 2, padding),
+        "unscaled cosine": nn.MaxPool2d(3, 2, padding),
+        "2×2 max": nn.MaxPool2d(2),
+        "average": nn.AvgPool2d(3, 2, padding, count_include_pad=False),
+    }[method]
+
+
+def network(run: Run) -> nn.Sequential:
+    layers = []
+    for channels, padding in [(1, 1), (run.width, 1), (run.width, 0), (run.width, 0)]:
+        layers.append(nn.Conv2d(channels, run.width, 3, padding=1, bias=False))
+        layers += [nn.BatchNorm2d(run.width), nn.ReLU(inplace=True)]
+        layers.append(pool(run.method, run.width, padding))
+    return nn.Sequential(*layers, nn.Flatten())
+
+
+for name in ("2×2 max", "max", "sorted K=9"):
+    assert network(Run(name))(torch.rand(2, 1, 28, 28)).shape == (2, Run.width)
+
+# %% [markdown]
+# ## The protocol
+#
+# Omniglot has 20 drawings of each character. As usual, each of a character's four rotations counts
+# as a class of its own, and the split is by character. One leak would spoil everything, so we look
+# for any test drawing, in any rotation, among the training drawings.
+
+
+# %%
+def count_leaks(run: Run, job: Job) -> list[Row]:
+    known, unseen = (classes.flatten(0, 1) for classes in load_characters(run.data))
+    seen = {image.numpy().tobytes() for image in known}
+    turned = torch.cat([unseen.rot90(turns, (2, 3)) for turns in range(4)])
+    leaks = sum(image.numpy().tobytes() in seen for image in turned)
+    return [{"training": len(known), "test": len(unseen), "leaks": leaks}]
+
+
+census = sweep(study, "leaks", [Run("none")], lambda run: "no network", count_leaks).iloc[0]
+assert census.leaks == 0
+say(f"None of the {census.test:,} test images is among the {census.training:,} training images.")
+
+# %% [markdown]
+# An episode is a draw of classes, and of different drawings of each. Test episodes come from a
+# generator of their own, so **every method and seed meets the same ones**. Each has five queries
+# per class.
+
+
+# %%
+def draw(classes: Tensor, ways: int, drawings: int, chance: torch.Generator | None) -> Tensor:
+    """(ways, drawings): indices into `classes.flatten(0, 1)`."""
+    count, per_class = classes.shape[:2]
+    which = torch.randperm(count, generator=chance)[:ways, None]
+    return per_class * which + torch.rand(ways, per_class, generator=chance).topk(drawings).indices
+
+
+QUERIES = 5
+TASKS = {f"{ways}-way {shots}-shot": (ways, shots) for ways in (5, 20) for shots in (1, 5)}
+
+
+def mistakes(run: Run, embedded: Tensor, ways: int, shots: int) -> list[int]:
+    """The wrong queries in each test episode, from embeddings (classes, drawings, D)."""
+    chance = torch.Generator().manual_seed(0)
+    drawn = [draw(embedded, ways, shots + QUERIES, chance) for _ in range(run.test_episodes)]
+    episodes = embedded.flatten(0, 1)[torch.stack(drawn)]  # (episode, way, drawing, D)
+    queries = episodes[:, :, shots:].flatten(1, 2)
+    guesses = matching_logits(queries, episodes[:, :, :shots], run.scale).argmax(2).cpu()
+    return (guesses != torch.arange(ways).repeat_interleave(QUERIES)).sum(1).tolist()
+
+
+# %% [markdown]
+# ## The recipe
+#
+# Embedding is the costly part, so we get the most from each image. A training episode has 32 ways
+# and four drawings of each, and each of the four takes a turn as the one-shot support set for the
+# other three. Adam's rate rises for a tenth of the run, then falls to zero.
+#
+# We tried this one recipe, with max pooling, on the split's validation characters, and then left it
+# alone. It is far shorter than the published ones, so we require 97.5% of the baseline.
+
+
+# %%
+def episode_loss(embedded: Tensor, scale: float) -> Tensor:
+    """The mean loss of embeddings (ways, drawings, D), over every support and query drawing."""
+    ways, drawings, _ = embedded.shape
+    by_drawing = embedded.transpose(0, 1)
+    logits = matching_logits(by_drawing[:, None], by_drawing[None, :, :, None], scale)
+    apart = logits[~torch.eye(drawings, dtype=torch.bool)]  # (pair of drawings, query, way)
+    labels = torch.arange(ways, device=embedded.device).repeat(len(apart))
+    return F.cross_entropy(apart.flatten(0, 1), labels)
+
+
+def fit(run: Run, job: Job) -> list[Row]:
+    net = network(run).to(job.device, memory_format=torch.channels_last)
+    known, unseen = (classes.to(job.device) for classes in load_characters(run.data))
+    optimiser, epochs = torch.optim.Adam(net.parameters(), run.peak_lr), max(run.evaluate_at)
+    steps = epochs * run.episodes_per_epoch
+    triangle = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min(10 * (step + 1) / steps, (1 - step / steps) / 0.9, 1)
+    )
+
+    def embed(drawings: Tensor) -> Tensor:
+        with mixed_precision(job.device, cpu_too=True):
+            return net(drawings.flatten(0, 1) / 255).float().unflatten(0, drawings.shape[:2])
+
+    def losses(epoch: int) -> Iterator[Tensor]:
+        for _ in range(run.episodes_per_epoch):
+            episode = known.flatten(0, 1)[draw(known, run.ways, run.drawings, None)]
+            yield episode_loss(embed(episode), run.scale)
+
+    def evaluate(epoch: int) -> Row:
+        embedded = torch.cat([embed(some) for some in unseen.split(4)])
+        tasks = TASKS if epoch == epochs else ["5-way 1-shot"]
+        return {task: mistakes(run, embedded, *TASKS[task]) for task in tasks}
+
+    schedule = {"epochs": epochs, "evaluate_at": run.evaluate_at, "scheduler": triangle}
+    return train(job, net, optimiser, losses=losses, evaluate=evaluate, **schedule)
+
+
+# %%
+count = study.knob("seeds", quick=2, standard=3, paper=10)
+METHODS = ["max", "sorted K=2", "sorted K=4", "sorted K=9"]
+runs = [Run(method, seed) for seed in range(count) for method in METHODS]
+main = sweep(study, "main", runs, network, fit)
+
+# %% [markdown]
+# ## Intervals
+#
+# A mean error is uncertain for two reasons: another seed would train another network, and other
+# episodes would be easier or harder. We keep each episode's error, in a table of seeds by episodes,
+# and `crossed` adds the variances of its row means and its column means. For a difference between
+# methods we subtract their tables first, which cancels the luck that they share.
+
+
+# %%
+def errors(results: pd.DataFrame, method: str, task: str, epoch: int | None = None) -> np.ndarray:
+    """(seed, episode), in percent; by default at the end. A diverged run's row is NaN."""
+    own = results[(results.method == method) & (results.epoch == (epoch or results.epoch.max()))]
+    wrong = [np.broadcast_to(each, Run.test_episodes) for each in own.sort_values("seed")[task]]
+    return 100 * np.array(wrong) / (QUERIES * TASKS[task][0])
+
+
+def gap(
+    results: pd.DataFrame, method: str, task: str, epoch: int | None = None, over: str = "max"
+) -> Estimate:
+    """`method`'s error minus that of `over`, on the seeds that both have."""
+    first, second = (errors(results, each, task, epoch) for each in (method, over))
+    return crossed(first[: len(second)] - second[: len(first)])
+
+
+ONE_SHOT = "5-way 1-shot"
+baseline = crossed(100 - errors(main, "max", ONE_SHOT))
+assert baseline.mean >= 97.5 or profile != "standard"
+say(f"The max-pooling baseline reaches {baseline:.2f}%, beside the published 98.1%.")
+
+# %% [markdown]
+# ## Fig. 5: error over training
+
+# %%
+FOOTER = f"{DESCRIPTIONS[Run.data]}. The same {Run.test_episodes:,} test episodes throughout."
+trained_on = [epoch * Run.episodes_per_epoch for epoch in Run.evaluate_at]
+
+fig5, (curves, gaps) = style.subplots(1, 2, size=(10, 4.2))
+for method in METHODS:
+    line = {"color": style.colour(method), "marker": ".", "label": method}
+    points = [crossed(errors(main, method, ONE_SHOT, epoch)) for epoch in Run.evaluate_at]
+    style.band(curves, trained_on, points, **line)
+    if method != "max":
+        differences = [gap(main, method, ONE_SHOT, epoch) for epoch in Run.evaluate_at]
+        style.band(gaps, trained_on, differences, **line)
+for accuracy, method, label in [(98.1, "max", "published, 2×2 max"), (98.9, "sorted", "the paper")]:
+    mark = {"color": style.colour(method), "label": label, **style.PAPER_MARK}
+    curves.plot(trained_on[-1], 100 - accuracy, **mark)
+curves.set(ylabel="test error (%)", ylim=(0, None), title=f"{ONE_SHOT}, 3×3 pools")
+curves.legend()
+gaps.axhline(0, color=style.INK)
+gaps.plot(trained_on[-1], 98.1 - 98.9, color=style.BLUE, **style.PAPER_MARK)
+gaps.set(ylabel="test error minus max pooling's (points)", title="Paired: below zero beats max")
+for axes in (curves, gaps):
+    axes.set_xlabel("training episodes")
+show_figure(study, fig5, "sorted_fig5", f"{FOOTER} 95% intervals over them and {count} seeds.")
+
+# %% [markdown]
+# ## The window, or the pooling?
+#
+# The published 98.1% had 2×2 max pools, so that is the first control. Then come the average and the
+# k-th max on 3×3 windows, and max pooling with the original, unscaled cosine. The controls have one
+# seed, so **their intervals cover the episodes alone**, and are too narrow.
+
+# %%
+CONTROLS = {"2×2 max": 10.0, "average": 10.0, "k=2": 10.0, "k=4": 10.0, "unscaled cosine": 1.0}
+control_seeds = range(study.pick(quick=1, standard=1, paper=count))
+others = [Run(m, seed, scale=scale) for seed in control_seeds for m, scale in CONTROLS.items()]
+every = pd.concat([main, sweep(study, "controls", others, network, fit)])
+
+
+# %%
+def accuracies(results: pd.DataFrame) -> pd.DataFrame:
+    rows = {
+        method: {
+            "seeds": own.seed.nunique(),
+            **{task: f"{crossed(100 - errors(results, method, task)):.2f}" for task in TASKS},
+        }
+        for method, own in results.groupby("method", sort=False)
+    }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("accuracy (%)")
+
+
+published = pd.DataFrame({ONE_SHOT: [98.1, 98.9]}, ["published, 2×2 max", "the paper, sorted"])
+table = pd.concat([accuracies(every).astype(str), published]).fillna("")
+show_table(study, table.rename_axis("accuracy (%)"), "sorted_omniglot_accuracy")
+
+# %%
+controls_figure, panels = style.subplots(1, 2, size=(10, 4), sharey=True)
+for axes, task in zip(panels, [ONE_SHOT, "20-way 1-shot"], strict=True):
+    for method in reversed([*METHODS[1:], *CONTROLS]):
+        point, colour = gap(every, method, task), style.colour(method)
+        face = colour if point.size > 1 else "white"
+        axes.errorbar(point.mean, method, xerr=point.margin, fmt="o", color=colour, mfc=face)
+    axes.axvline(0, color=style.INK)
+    axes.set(xlabel="test error minus 3×3 max pooling's (points)", title=task)
+key = f"Filled: 95% intervals over episodes and {count} seeds. Hollow: one seed."
+show_figure(study, controls_figure, "sorted_omniglot_controls", f"{FOOTER} {key}")
+
+# %% [markdown]
+# The `paper` profile trains 25 times as long, with ten seeds of everything.
+
+# %%
+paper_scale = pd.concat([paper_runs(study, "main"), paper_runs(study, "controls")])
+if paper_scale.empty or profile == "quick":
+    say("No results of the `paper` profile are shown.")
+else:
+    say(f"Trained on {' and '.join(paper_scale.device.unique())}:")
+    show_table(study, accuracies(paper_scale))
+
+# %% [markdown]
+# ## What held
+#
+# A claim is *reproduced* if our 95% interval lies wholly on the paper's side of zero, *not
+# reproduced* if it lies wholly on the other, and *inconclusive* otherwise. Differences are in
+# points of 5-way 1-shot error, unless stated.
+
+
+# %%
+def judged(task: str) -> str:
+    found = {method: gap(main, method, task) for method in METHODS[1:]}
+    return "; ".join(f"{m} {verdict(d, 'lower')} ({d:+.2f})" for m, d in found.items())
+
+
+deeper = gap(main, "sorted K=9", ONE_SHOT, over="sorted K=2")
+best = max((crossed(100 - errors(main, m, ONE_SHOT)) for m in METHODS[1:]), key=lambda e: e.mean)
+single = {method: gap(every, method, ONE_SHOT) for method in CONTROLS}
+say(
+    f"- **Sorted pooling beats max pooling of the same window:** {judged(ONE_SHOT)}.\n"
+    f"- **And at 20-way 1-shot:** {judged('20-way 1-shot')}.\n"
+    f"- **A larger K helps:** {verdict(deeper, 'lower')}. The error at K=9 is {direction(deeper)} "
+    f"than at K=2 ({deeper:+.2f}).\n"
+    f"- **98.9%:** our best sorted pooling reaches {best:.2f}%.\n"
+    f"- **The controls,** on one seed, beside 3×3 max pooling: "
+    + "; ".join(f"{method} {difference:+.2f}" for method, difference in single.items())
+    + "."
+)
+
+# %% [markdown]
+# ## To try
+#
+# - Set `data` to `"omniglot-validation"` in `Run`, which never reads the test characters, and look
+#   for a better `scale`.
+# - Replace the cosine in `matching_logits` by minus the squared distance.

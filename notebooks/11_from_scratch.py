@@ -1,0 +1,345 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Can α-pooling replace the fully connected layers?
+#
+# Simon et al. train a VGG-M on ImageNet from scratch, with α-pooling in place of its last pool and
+# two fully connected layers. In their Fig. 5 it learns faster, ends 1.1 points higher, and costs
+# little more. We repeat that with a small network on CIFAR-10, which **stands in for ImageNet**.
+#
+# ANSWER
+#
+# With the stored results this notebook redraws in seconds, and needs no data. Training everything
+# again takes about TIME on one core; each sweep prints its own time.
+
+# %% tags=["parameters"]
+profile = "standard"  # "quick", "standard" or "paper"
+device = None  # None: CUDA if present
+retrain = False
+executor = "in-process"  # or "local" or "slurm", through submitit
+threads = 1  # per run
+seeds = None  # None: the profile's number
+
+# %%
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orderless import AlphaNet, param_groups
+from orderless.lab import cifar, distributed, style
+from orderless.lab.augment import MirroredAndCropped, mirrored_and_shifted
+from orderless.lab.batches import batches
+from orderless.lab.marks import pack, unpack
+from orderless.lab.report import say, show_figure, show_table
+from orderless.lab.stats import Estimate, crossed, estimate, verdict
+from orderless.lab.study import Study
+from orderless.lab.sweep import paper_runs, sweep
+from orderless.lab.tasks import Task
+from orderless.lab.training import Job, Row, mixed_precision, train
+
+study = Study("11_from_scratch", profile, device, retrain, executor, threads, seeds=seeds)
+
+# %% [markdown]
+# ## The network
+#
+# VGG-M has five convolutions, with max pools after the first two, and here batch norm after each.
+# For 32-pixel images we keep that plan, with fewer filters and smaller strides, so that the head
+# sees 6×6 locations where the original has 13×13.
+
+
+# %%
+@dataclass(frozen=True)
+class Run:
+    method: str = "α-pooling"
+    seed: int = 0
+    data: str = study.pick(quick="mnist-sample", standard="cifar-10", paper="imagenet")
+    classes: int = study.pick(quick=10, standard=10, paper=1000)
+    side: int = study.pick(quick=32, standard=32, paper=224)
+    hidden: int = study.pick(quick=64, standard=512, paper=4096)
+    dim: int = study.pick(quick=128, standard=1024, paper=8096)
+    epochs: int = study.pick(quick=2, standard=20, paper=60)
+    batch_size: int = study.pick(quick=50, standard=128, paper=256)  # over all processes
+    lr: float = 0.025
+    last_lr: float = study.pick(quick=2.5e-3, standard=2.5e-3, paper=2.5e-4)
+    weight_decay: float = 5e-4
+
+
+def convolutions(run: Run) -> nn.Sequential:
+    def block(*shape: int) -> list[nn.Module]:
+        return [nn.Conv2d(*shape, bias=False), nn.BatchNorm2d(shape[1]), nn.ReLU(inplace=True)]
+
+    if run.side == 32:  # 32 -> 16 -> 8 -> 8 -> 6 pixels
+        first = [*block(3, 24, 5, 2, 2), nn.MaxPool2d(3, 2, 1)]
+        second, channels = [*block(24, 48, 3, 1, 1), nn.MaxPool2d(3, 1)], (48, 64)
+    else:  # 224 -> 109 -> 54 -> 26 -> 13 pixels
+        first = [*block(3, 96, 7, 2), nn.MaxPool2d(3, 2)]
+        second, channels = (
+            [*block(96, 256, 5, 2, 1), nn.MaxPool2d(3, 2, ceil_mode=True)],
+            (256, 512),
+        )
+    before, width = channels
+    rest = [layer for each in (before, width, width) for layer in block(each, width, 3, 1, 1)]
+    return nn.Sequential(*first, *second, *rest)
+
+
+# %% [markdown]
+# Three heads go on top. The original pools once more, and has two fully connected layers with batch
+# norm and dropout. The other two are the paper's: a compact pool, batch norm and dropout, with α
+# fixed at 2 or learned from 1.5.
+
+
+# %%
+def network(run: Run) -> nn.Module:
+    body = convolutions(run)
+    channels = body[-2].num_features
+    if run.method != "fully connected":
+        alpha = {"bilinear": {"alpha": 2.0, "learn": False}, "α-pooling": {"alpha": 1.5}}[
+            run.method
+        ]
+        head = {"dim": run.dim, "norm": "batch", "dropout": 0.5, "seed": run.seed}
+        return AlphaNet(body, channels, run.classes, **alpha, **head)
+    layers = [nn.MaxPool2d(3, 2, ceil_mode=True), nn.Flatten()]
+    for features in (channels * (3 if run.side == 32 else 6) ** 2, run.hidden):
+        layers += [nn.Linear(features, run.hidden, bias=False), nn.BatchNorm1d(run.hidden)]
+        layers += [nn.ReLU(), nn.Dropout(0.5)]
+    return nn.Sequential(body, *layers, nn.Linear(run.hidden, run.classes))
+
+
+METHODS = ["fully connected", "bilinear", "α-pooling"]
+sizes = {method: sum(p.numel() for p in network(Run(method)).parameters()) for method in METHODS}
+say("Parameters: " + ", ".join(f"{method} {size:,}" for method, size in sizes.items()) + ".")
+
+# %% [markdown]
+# ## The recipe
+#
+# The paper's rate of 0.025 decays exponentially. It names no final rate, momentum or augmentation,
+# so those are ours, fixed before the first run and the same for all heads.
+
+
+# %%
+def load(run: Run) -> tuple[Any, Any, int]:
+    """The training set, the held-out set, and the training set's size."""
+    if run.data == "imagenet":
+        photos, held_out = Task(run.data, run.side).load()
+        return MirroredAndCropped(photos), held_out, len(photos)
+    photos, held_out = cifar.load_small_photos(run.data)
+    return photos, held_out, len(photos.labels)
+
+
+def sgd(run: Run, net: nn.Module) -> torch.optim.SGD:
+    groups = param_groups(net, lr=run.lr, weight_decay=run.weight_decay)
+    return torch.optim.SGD(groups, momentum=0.9, fused=True)
+
+
+def loss_of(net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    with mixed_precision(images.device, cpu_too=True):
+        return F.cross_entropy(net(images), labels)
+
+
+# %% [markdown]
+# ImageNet needs several GPUs. Under `torchrun`, every process draws the same batches and takes its
+# `share` of each, and `replicated` wraps the network in `DistributedDataParallel`. In one process
+# both do nothing. On one machine with eight GPUs:
+#
+# ```sh
+# torchrun --nproc-per-node 8 -m orderless.lab.script notebooks/11_from_scratch.py profile=paper
+# ```
+#
+# If the processes disagreed on the sketch's hashes or on α, they would average the gradients of
+# different networks. So each evaluation records both, from every process.
+
+
+# %%
+def pool_state(net: nn.Module) -> Row:
+    if not isinstance(net, AlphaNet):
+        return {}
+    fingerprint = hash(tuple((net.pool.signs * (net.pool.hashes + 1)).flatten().tolist()))
+    alphas, hashes = map(distributed.gathered, (net.pool.alpha.item(), f"{fingerprint:x}"))
+    return {"alpha": alphas[0], "alphas": alphas, "hashes": hashes}
+
+
+def marks(net: nn.Module, held_out: Any, device: torch.device) -> Tensor:
+    """Whether each held-out image is classified rightly."""
+    everything = torch.arange(len(held_out.labels))
+    own, right = distributed.share(everything), torch.zeros_like(everything, dtype=torch.bool)
+    with mixed_precision(device, cpu_too=True):
+        found = [net(x).argmax(1) == y for x, y in batches(held_out, own.split(250), device)]
+    for indices, values in distributed.gathered((own, torch.cat(found).cpu())):
+        right[indices] = values
+    return right
+
+
+EARLY = max(1, Run.epochs // 4)  # where we ask which head learns faster
+
+
+def fit(run: Run, job: Job) -> list[Row]:
+    net = network(run).to(job.device, memory_format=torch.channels_last)
+    together, optimiser = distributed.replicated(net), sgd(run, net)
+    photos, held_out, count = load(run)
+    per_epoch = max(1, count // run.batch_size)
+    decay = torch.optim.lr_scheduler.StepLR(
+        optimiser, per_epoch, (run.last_lr / run.lr) ** (1 / (run.epochs - 1))
+    )
+
+    def losses(epoch: int) -> Iterator[Tensor]:
+        order = torch.randperm(count).split(run.batch_size)[:per_epoch]
+        torch.manual_seed(torch.initial_seed() + 1 + distributed.rank())  # its own dropout
+        for images, labels in batches(photos, [*map(distributed.share, order)], job.device):
+            yield loss_of(together, mirrored_and_shifted(images), labels)
+
+    def evaluate(epoch: int) -> Row:
+        right = marks(net, held_out, job.device)
+        each = {"marks": pack(right)} if epoch in (EARLY, run.epochs) else {}
+        return {"accuracy": round(100 * right.double().mean().item(), 3), **pool_state(net), **each}
+
+    schedule = {"epochs": run.epochs, "scheduler": decay}
+    return train(job, net, optimiser, losses=losses, evaluate=evaluate, **schedule)
+
+
+# %%
+count = study.knob("seeds", quick=1, standard=1, paper=1)
+runs = [Run(method, seed) for seed in range(count) for method in METHODS]
+main = sweep(study, "main", runs, network, fit)
+pooled = main[(main.method != "fully connected") & ~main.diverged]
+assert all(len({*row.alphas}) == len({*row.hashes}) == 1 for row in pooled.itertuples())
+
+# %% [markdown]
+# ## The time of a step
+#
+# We time the three networks in turn, round after round, on one batch of noise: forward, backward
+# and the optimiser's update. Loading images is left out, since it is the same for all.
+
+
+# %%
+def time_steps(run: Run, job: Job) -> list[Row]:
+    shape = (min(load(run)[2], run.batch_size) // distributed.size(), 3, run.side, run.side)
+    images = torch.rand(shape).to(job.device, memory_format=torch.channels_last)
+    labels = torch.randint(run.classes, shape[:1], device=job.device)
+    nets = {m: network(Run(m)).to(job.device, memory_format=torch.channels_last) for m in METHODS}
+    optimisers, rows = {method: sgd(run, net) for method, net in nets.items()}, []
+    for _ in range(WARM_UP + ROUNDS):
+        for method, net in nets.items():
+            start = time.perf_counter()
+            loss_of(net, images, labels).backward()
+            optimisers[method].step()
+            next(net.parameters()).sum().item()  # waits for a GPU
+            rows.append({"method": method, "ms": round(1000 * (time.perf_counter() - start), 2)})
+            optimisers[method].zero_grad()
+    return rows[WARM_UP * len(METHODS) :]
+
+
+WARM_UP, ROUNDS = study.pick(quick=(1, 2), standard=(5, 50), paper=(2, 10))
+timings = sweep(
+    study, "timing", [Run("all")], lambda _: [network(Run(m)) for m in METHODS], time_steps
+)
+step_ms = timings.groupby("method").ms.median()
+
+# %% [markdown]
+# ## Fig. 5
+#
+# Final accuracies carry the uncertainty of the held-out images, and of the seeds if there are
+# several. Differences are paired, image by image.
+
+# %%
+PAPER = {"fully connected": 63.1, "bilinear": 63.4, "α-pooling": 64.2}
+
+
+def scores(results: pd.DataFrame, method: str) -> np.ndarray:
+    """(seed, image): 100 where the last decision is right, else 0."""
+    last = results[(results.method == method) & (results.epoch == results.epoch.max())]
+    return 100 * unpack(last.sort_values("seed").marks)
+
+
+def lead(results: pd.DataFrame, method: str, over: str = "fully connected") -> Estimate:
+    return crossed(scores(results, method) - scores(results, over))
+
+
+def summary(results: pd.DataFrame) -> pd.DataFrame:
+    rows = {
+        method: {
+            "accuracy (%)": f"{crossed(scores(results, method))}",
+            "minus fully connected": f"{lead(results, method):+}" if method != METHODS[0] else "",
+            "paper, ImageNet (%)": PAPER[method],
+        }
+        for method in METHODS
+    }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("head")
+
+
+baseline = crossed(scores(main, "fully connected"))
+assert baseline.mean >= 75 or profile != "standard"
+cost = {"step (ms)": step_ms.round(1), "parameters": pd.Series(sizes)}
+show_table(study, summary(main).assign(**cost), "alpha_fig5_table")
+
+# %%
+fig5, (curves, ends, alphas) = style.subplots(1, 3, size=(12, 4.1), width_ratios=[3, 2, 2])
+style.curves(curves, main[main.epoch <= 20], "epoch", "accuracy", marker=".")
+curves.set(xlabel="epoch", ylabel="held-out accuracy (%)", title="Accuracy over training")
+curves.legend()
+for method in METHODS[1:]:
+    point, colour = lead(main, method), style.colour(method)
+    ends.errorbar(method, point.mean, point.margin, fmt="o", color=colour)
+    ends.plot(method, PAPER[method] - PAPER["fully connected"], color=colour, **style.PAPER_MARK)
+ends.plot([], [], color=style.GREY, label="the paper, on ImageNet", **style.PAPER_MARK)
+ends.axhline(0, color=style.INK)
+ends.margins(x=0.5, y=0.25)
+ends.set(xlabel="head", ylabel="minus fully connected (points)", title="Final accuracy")
+ends.legend(loc="upper left")
+style.curves(alphas, pooled[pooled.method == "α-pooling"], "epoch", "alpha", marker=".")
+alphas.set(xlabel="epoch", ylabel="α", title="The learned α, from 1.5")
+for axes in (curves, alphas):
+    axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
+stand_in = "A scaled-down VGG-M in place of the paper's on ImageNet" if Run.side == 32 else "VGG-M"
+data = {**cifar.DESCRIPTIONS, "imagenet": "ImageNet (ILSVRC 2012)"}[Run.data]
+spread = f"Seeds: {count}. 95% intervals: over seeds for the curves, and images too for the middle."
+show_figure(study, fig5, "alpha_fig5", f"{data}, {Run.side} pixels. {stand_in}. {spread}")
+
+# %%
+paper_scale = paper_runs(study, "main")
+if paper_scale.empty:
+    say("No results of the `paper` profile are stored.")
+else:
+    say(f"On ImageNet, trained on {' and '.join(paper_scale.device.unique())}:")
+    show_table(study, summary(paper_scale))
+
+# %% [markdown]
+# ## What held
+#
+# A claim is *reproduced* if our 95% interval lies wholly on the paper's side of zero, *not
+# reproduced* if it lies wholly on the other, and *inconclusive* otherwise. All of it is at our
+# small scale, and says little about ImageNet.
+
+# %%
+faster = lead(main[main.epoch <= EARLY], "α-pooling")
+higher, over_bilinear = lead(main, "α-pooling"), lead(main, "α-pooling", "bilinear")
+learned = estimate(pooled.query("method == 'α-pooling' and epoch == epoch.max()").alpha)
+say(
+    f"- **α-pooling ends above the fully connected layers:** {verdict(higher, 'higher')}, at "
+    f"{higher:+} points from their {baseline.mean:.1f}%.\n"
+    f"- **And above bilinear pooling:** {verdict(over_bilinear, 'higher')}, at {over_bilinear:+} "
+    f"points. α ends at {learned:.2f}.\n"
+    f"- **It learns faster:** {verdict(faster, 'higher')}. After epoch {EARLY} its "
+    f"accuracy differs from theirs by {faster:+} points.\n"
+    f"- **Its cost:** a step takes {step_ms['α-pooling'] / step_ms['fully connected']:.2f} times "
+    f"as long (medians of {ROUNDS} rounds on {timings.device[0]}), with "
+    f"{sizes['α-pooling'] / sizes['fully connected']:.0%} of the parameters."
+)
+
+# %% [markdown]
+# ## To try
+#
+# - Lower `dropout` in `network`. A head with so few weights may not need it.
+# - Add a head with `alpha=None`, a plain mean, as most networks have today.
