@@ -234,3 +234,31 @@ def test_later_changes_are_noticed(explainer, train_set, image):
     explainer.net.backbone[0].weight.data.neg_()
     with pytest.raises(ValueError, match="no longer gives its fitted descriptor"):
         explainer.gamma(image, 3)
+
+
+@pytest.mark.parametrize("head", HEADS, ids=str)
+def test_regions_and_locations_divide_the_influence(make_net, train_set, image, head):
+    explainer = Explainer.fit(make_net(scales=(1.0, 0.6), **head), train_set, l2=1e-3)
+    classes = {"target": 1, "versus": 2}
+    whole = explainer.explain(image, **classes)
+    tolerance = {"rtol": 0, "atol": 1e-4 * whole.influence.abs().sum().item()}
+    left = explainer.explain(image, region=(0, 0, 9, 28), **classes)
+    right = explainer.explain(image, region=(9, -5, 99, 99), **classes)
+    assert_close(left.influence + right.influence, whole.influence, **tolerance)
+    columns = sum(explainer.gamma(image, k, **classes).sum(0) for k in range(12))
+    assert_close(explainer.evidence(image, **classes), columns, **tolerance)
+
+
+def test_a_region_is_matched_by_its_own_locations(explainer, image):
+    e = explainer.explain(image, region=(12, 4, 16, 8))  # the cell in row 1 and column 3, of 5
+    for match in e.matches:
+        own = explainer.gamma(image, match.index)[:, 8]
+        assert match.pair == (own.argmax(), 8)
+        assert_close(e.influence[match.index], own.sum(), rtol=1e-3, atol=0)
+    assert e.matches and "dashed region adds" in e.plot().get_supxlabel()
+
+
+@pytest.mark.parametrize("region", [(0, 0, 5), (8, 8, 4, 4), (30, 0, 40, 10)])
+def test_an_empty_region_is_refused(explainer, image, region):
+    with pytest.raises(ValueError, match="20 pixels wide and 28 high"):
+        explainer.explain(image, region=region)

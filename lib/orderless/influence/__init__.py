@@ -6,12 +6,14 @@ from orderless.influence.explanation import Explanation, Match
 from orderless.influence.grouping import cell_boxes, strongest_group
 from orderless.influence.matching import pair_kernel
 from orderless.influence.parts import Parts, part_matrix
+from orderless.influence.removal import LeaveOneOut
 
 __all__ = [
     "ConvergenceWarning",
     "DualClassifier",
     "Explainer",
     "Explanation",
+    "LeaveOneOut",
     "Match",
     "Parts",
     "cell_boxes",

@@ -1,25 +1,33 @@
 """Refit a net's last layer in dual form, and explain its decisions."""
 
-import copy
 import operator
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from orderless import memory
 from orderless.alpha import AlphaNet
-from orderless.alpha.locations import full_precision, widened
+from orderless.alpha.locations import full_precision
 from orderless.influence import storage
 from orderless.influence.dual import check_l2, count_classes, fit_dual
 from orderless.influence.explanation import Explanation, Heatmaps, Match
-from orderless.influence.grouping import Box, cell_boxes, strongest_group
+from orderless.influence.grouping import Box, cell_boxes, share_inside, strongest_group
+from orderless.influence.head import (
+    check_memory,
+    check_net,
+    fold_shift,
+    head_of,
+    maps_of,
+    working_copy,
+)
 from orderless.influence.matching import Regions, inner_products
+from orderless.influence.removal import LeaveOneOut
 from orderless.influence.training_set import (
     check_repeatable,
     checked_image,
@@ -28,7 +36,7 @@ from orderless.influence.training_set import (
     same_example,
 )
 
-ORDERS = ("specific", "influence")
+ORDERS = ("specific", "influence", "removal")
 SAVED_TENSORS = ("descriptors", "beta", "fingerprints", "original_weight", "original_bias")
 SAVED_SETTINGS = ("class_names", "l2", "converged", "agreement", "original_trained")
 DRIFT = 0.02  # how far another device may move a descriptor, relative to its length
@@ -39,7 +47,7 @@ Class = int | str
 class Explainer:
     """Traces a decision to regions of training images. Build one with `fit` or `load`.
 
-    >>> net = AlphaNet(nn.Conv2d(3, 8, 4, stride=4), channels=8, num_classes=2)
+    >>> net = AlphaNet(torch.nn.Conv2d(3, 8, 4, stride=4), channels=8, num_classes=2)
     >>> train_set = [(torch.rand(3, 32, 32), k % 2) for k in range(10)]
     >>> explainer = Explainer.fit(net, train_set, progress=False)
     >>> e = explainer.explain(torch.rand(3, 48, 40))
@@ -75,25 +83,25 @@ class Explainer:
 
         `l2=None` cross-validates λ. `progress` shows bars, and prints a summary at the end.
         """
-        _check_net(net)
+        check_net(net)
         check_l2(l2)
         names = [*map(str, range(net.num_classes) if class_names is None else class_names)]
         if len(names) != net.num_classes:
             raise ValueError(f"got {len(names)} class_names for {net.num_classes} classes")
         if not hasattr(train_set, "__getitem__") or not len(train_set):
             raise ValueError("train_set must be a Dataset that can be indexed, and not be empty")
-        _check_memory(net, len(train_set))
+        check_memory(net, len(train_set))
         check_repeatable(train_set)
 
-        own = _working_copy(net)
+        own = working_copy(net)
         head = own.classifier
-        original = _fold_shift(own)
+        original = fold_shift(own)
         descriptors = head.weight.new_empty(len(train_set), head.in_features)
         prints = []
         for index in _bar(len(train_set), "Describing training images", progress):
             image, label = example(train_set, index)
             with full_precision(descriptors.device):
-                descriptors[index] = own.describe(_maps(own, image))[0]
+                descriptors[index] = own.describe(maps_of(own, image))[0]
             if not descriptors[index].sum().isfinite():
                 raise ValueError(f"the net gives NaN or infinity for training image {index}")
             prints.append(fingerprint(image, label))
@@ -124,6 +132,7 @@ class Explainer:
         top: int = 5,
         order: str = "specific",
         exact: bool = True,
+        region: Box | None = None,
     ) -> Explanation:
         """Explain a class's score for an image (3, H, W). Classes go by number or by name.
 
@@ -132,29 +141,38 @@ class Explainer:
             versus: explain the target's lead over this class.
             against: match the training images that lower the score, not those that raise it.
             order: "specific" ranks them by what sets this image apart from the mean training
-                image, "influence" by their whole term, which is the paper's rule.
+                image, "influence" by their whole term, which is the paper's rule, and "removal" by
+                what leaving them out would do.
             exact: False divides an image's influence among its regions in Eq. 4's proportions.
+            region: explain only what this box of the image adds, as (x0, y0, x1, y1) in pixels.
         """
         if order not in ORDERS:
             raise ValueError(f"order={order!r} is not one of {', '.join(ORDERS)}")
         if not hasattr(top, "__index__") or top < 0:
             raise ValueError(f"top={top!r} must be a whole number, at least 0")
+        if region is not None and order == "removal":
+            raise ValueError('order="removal" is for whole images; leave out region')
         with full_precision(self.beta.device):
             test, logits = self._test_regions(image)
             chosen, rival, contrast = self._contrast(logits, target, versus)
-            beta, similarity = (
-                self.beta @ contrast,
-                inner_products(self.descriptors, test.descriptor),
-            )
+            inside, part = None, test.descriptor
+            if region is not None:
+                cells = cell_boxes(test.grids, self.net.cell_offset)
+                inside = share_inside(cells, region, image.shape).to(part)
+                part = test.sums(inside[None])[0]
+            beta, similarity = self.beta @ contrast, inner_products(self.descriptors, part)
             influence = beta * similarity
             specific = beta * (similarity - similarity.mean())
 
             sign = -1 if against else 1
             evidence = (sign * influence).clamp(min=0)
-            ranking = sign * (specific if order == "specific" else influence)
-            ranked = ranking.argsort(descending=True, stable=True)
+            ranking = specific if order == "specific" else influence
+            if order == "removal":
+                ranking = self._leave_one_out.falls(test.descriptor, contrast)
+            ranked = (sign * ranking).argsort(descending=True, stable=True)
+            shares = evidence / evidence.sum()
             matches = [
-                self._match(k, test, image, influence[k], evidence[k] / evidence.sum(), exact)
+                self._match(k, test, image, influence[k], shares[k], exact, inside)
                 for k in ranked[evidence[ranked] > 0][:top].tolist()
             ]
             original = F.linear(test.descriptor, self.original_weight, self.original_bias)
@@ -173,7 +191,28 @@ class Explainer:
             specific=specific.to(logits.dtype),
             matches=matches,
             original=int(original.argmax()) if self.original_trained else None,
+            region=region,
         )
+
+    @torch.no_grad()
+    def removal(
+        self, image: Tensor, *, target: Class | None = None, versus: Class | None = None
+    ) -> Tensor:
+        """(N,): an estimate of how far the score would fall, refitted without each image."""
+        with full_precision(self.beta.device):
+            test, logits = self._test_regions(image)
+            contrast = self._contrast(logits, target, versus)[2]
+            return self._leave_one_out.falls(test.descriptor, contrast).to(logits.dtype)
+
+    @torch.no_grad()
+    def evidence(
+        self, image: Tensor, *, target: Class | None = None, versus: Class | None = None
+    ) -> Tensor:
+        """For each of the image's locations, γ summed over the whole training set."""
+        with full_precision(self.beta.device):
+            test, logits = self._test_regions(image)
+            contrast = self._contrast(logits, target, versus)[2]
+            return test.projections(contrast.to(logits.dtype) @ self.net.classifier.weight)
 
     @torch.no_grad()
     def gamma(
@@ -202,7 +241,7 @@ class Explainer:
         tensors = {f"net.{name}": each.clone() for name, each in self.net.state_dict().items()}
         tensors |= {name: getattr(self, name) for name in SAVED_TENSORS}
         settings = {name: getattr(self, name) for name in SAVED_SETTINGS}
-        storage.write(Path(path).expanduser(), tensors, settings | {"head": _head_of(self.net)})
+        storage.write(Path(path).expanduser(), tensors, settings | {"head": head_of(self.net)})
 
     @classmethod
     @torch.no_grad()
@@ -213,16 +252,16 @@ class Explainer:
 
         Every training image is read once, to check that it is the one that was fitted.
         """
-        _check_net(net)
+        check_net(net)
         tensors, settings = storage.read(Path(path).expanduser())
-        if settings["head"] != _head_of(net):
-            raise ValueError(f"{path} needs a net with {settings['head']}, not {_head_of(net)}")
+        if settings["head"] != head_of(net):
+            raise ValueError(f"{path} needs a net with {settings['head']}, not {head_of(net)}")
         if len(train_set) != len(tensors["beta"]):
             raise ValueError(
                 f"this is a different training set from the fitted one: it has {len(train_set)} "
                 f"images, not {len(tensors['beta'])}"
             )
-        own = _working_copy(net).to(tensors["descriptors"].dtype)
+        own = working_copy(net).to(tensors["descriptors"].dtype)
         weights = {key[4:]: each for key, each in tensors.items() if key.startswith("net.")}
         try:
             own.load_state_dict(weights)
@@ -245,13 +284,17 @@ class Explainer:
             f"agrees with {original} on {self.agreement:.1%} of them."
         )
 
+    @cached_property
+    def _leave_one_out(self) -> LeaveOneOut:
+        return LeaveOneOut(self.descriptors, self.fingerprints[:, 0], self.beta, self.l2)
+
     def _test_regions(self, image: Tensor) -> tuple[Regions, Tensor]:
-        regions = Regions(self.net, _maps(self.net, checked_image(image)))
+        regions = Regions(self.net, maps_of(self.net, checked_image(image)))
         return regions, self.net.classify(regions.descriptor[None])[0]
 
     def _train_regions(self, index: int) -> tuple[Regions, Tensor, int]:
         image, label = same_example(self.train_set, index, self.fingerprints[index])
-        regions, fitted = Regions(self.net, _maps(self.net, image)), self.descriptors[index]
+        regions, fitted = Regions(self.net, maps_of(self.net, image)), self.descriptors[index]
         if not (regions.descriptor - fitted).norm() <= DRIFT * fitted.norm():
             raise ValueError(
                 f"training image {index} no longer gives its fitted descriptor: the image, the "
@@ -291,9 +334,10 @@ class Explainer:
         influence: Tensor,
         image_share: Tensor,
         exact: bool,
+        inside: Tensor | None,
     ) -> Match:
         train, image, label = self._train_regions(index)
-        kernel = train.kernel(test, exact).cpu()
+        kernel = (train.kernel(test, exact) * (1 if inside is None else inside)).cpu()
         total = float(kernel.sum())
         fractions = kernel / total if total else kernel
         cells = [cell_boxes(each.grids, self.net.cell_offset) for each in (train, test)]
@@ -310,54 +354,6 @@ class Explainer:
             grids=train.grids,
             totals=Heatmaps(*(float(influence) * fractions.sum(axis) for axis in (1, 0))),
         )
-
-
-def _check_net(net: Any) -> None:
-    if not isinstance(net, AlphaNet):
-        raise TypeError(
-            f"expected an AlphaNet, not a {type(net).__name__}. For an ordinary classifier, wrap "
-            "its input normalisation and its layers before the global pool: "
-            "AlphaNet(nn.Sequential(normalize, layers), channels, classes, alpha=None)"
-        )
-
-
-def _check_memory(net: AlphaNet, count: int) -> None:
-    size, weight = net.classifier.in_features, net.classifier.weight
-    rank = min(count, size)
-    descriptors = count * size * max(4, weight.itemsize)
-    solver = 8 * 4 * count * rank + 8 * 4 * weight.numel()  # a few float64 copies of each
-    advice = "Build the net with a smaller dim, such as dim=8192, or fit on fewer images."
-    what = f"Fitting {count:,} descriptors of {size:,} entries"
-    memory.require(descriptors + solver, weight.device, what, advice)
-
-
-def _working_copy(net: AlphaNet) -> AlphaNet:
-    """At least float32, since influences cancel too much for half precision."""
-    return copy.deepcopy(net).eval().to(widened(net.classifier.bias).dtype)
-
-
-def _fold_shift(net: AlphaNet) -> tuple[Tensor, Tensor]:
-    """Make a batch-norm head a pure scaling, and return the last layer that decides as before."""
-    weight, bias = net.classifier.weight.clone(), net.classifier.bias.clone()
-    if isinstance(net.norm, nn.BatchNorm1d) and net.norm.running_mean is not None:
-        bias += weight @ net.norm(torch.zeros_like(weight[:1]))[0]
-        net.norm.running_mean.zero_()
-        net.norm.bias.zero_()
-    return weight, bias
-
-
-def _head_of(net: AlphaNet) -> dict[str, Any]:
-    """The settings that change a net's function without showing in its `state_dict`."""
-    return {
-        "scales": list(net.scales),
-        "root_before_sketch": net.root_first,
-        "eps": [getattr(part, "eps", None) for part in (net.pool, net.norm)],
-    }
-
-
-def _maps(net: AlphaNet, image: Tensor) -> list[Tensor]:
-    # One image at a time: sizes may differ, and a GPU's rounding depends on the batch.
-    return net.features(image[None].to(net.classifier.bias))
 
 
 def _bar(count: int, description: str, shown: bool) -> Iterable[int]:

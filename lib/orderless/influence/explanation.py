@@ -37,7 +37,10 @@ class Match:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
-    """`influence` and `specific` are (N,), and each sums to `score - bias`."""
+    """`influence` and `specific` are (N,), and each sums to `score - bias`.
+
+    With a `region`, they sum to that region's part of it.
+    """
 
     image: Tensor
     grids: Grids
@@ -53,6 +56,7 @@ class Explanation:
     specific: Tensor
     matches: list[Match]
     original: int | None  # what the net's own last layer decides; None if it was never trained
+    region: Box | None = None
 
     @property
     def prediction(self) -> int:
@@ -68,7 +72,8 @@ class Explanation:
     def title(self) -> str:
         side, names = "against" if self.against else "for", self.class_names
         rival = "" if self.versus is None else f" rather than {names[self.versus]}"
-        return f"Evidence {side} {names[self.target]}{rival}"
+        place = "" if self.region is None else " in the region"
+        return f"Evidence{place} {side} {names[self.target]}{rival}"
 
     @property
     def note(self) -> str | None:

@@ -32,6 +32,20 @@ def cell_boxes(grids: Grids, offset: float = 0.0) -> Tensor:
     return torch.cat(boxes)
 
 
+def share_inside(cells: Tensor, region: Box, shape: Sequence[int]) -> Tensor:
+    """(n,): how much of each cell's visible part lies in a box, in pixels of an image (3, H, W)."""
+    sides, box = torch.tensor([shape[2], shape[1]]), torch.as_tensor(region).double()
+    if box.shape == (4,):
+        low, high = (cells.clamp(0, 1).view(-1, 2, 2) * sides).unbind(1)
+        overlap = (high.minimum(box[2:]) - low.maximum(box[:2])).clamp(min=0).prod(1)
+        if overlap.sum() > 0:
+            return overlap / (high - low).prod(1)
+    raise ValueError(
+        f"region={region!r} must be a box (x0, y0, x1, y1) that covers some location of the "
+        f"image, which is {shape[2]} pixels wide and {shape[1]} high"
+    )
+
+
 def strongest_group(
     gamma: Tensor, train_cells: Tensor, test_cells: Tensor, radius: float = RADIUS
 ) -> Group:

@@ -94,6 +94,16 @@ class Regions:
         whole = torch.allclose(weights.sum(0), weights.new_ones(()), rtol=0, atol=1e-6)
         return terms * self._sketch_scale(terms.sum(0) if whole else term(torch.ones_like(y[:, 0])))
 
+    def projections(self, vector: Tensor) -> Tensor:
+        """(n,): the inner product of each location's term with a vector (size,)."""
+        pool = self.net.pool
+        if isinstance(pool, MeanPool):
+            return (self.u * self.y) @ vector
+        if isinstance(pool, CompactAlphaPool):
+            return self._sketches @ vector
+        scales = self._entry_scales()
+        return ((self.u @ (scales * vector.view_as(scales))) * self.y).sum(1)
+
     def _entry_scales(self) -> Tensor:
         matrix = self.u.T @ self.y
         return _scale(self.net.norm, matrix.flatten()).view_as(matrix)

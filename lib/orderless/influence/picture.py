@@ -20,6 +20,7 @@ from orderless.influence.grouping import Box
 COLOURS = ("#E69F00", "#56B4E9", "#009E73", "#F0E442", "#CC79A7", "#D55E00")  # Okabe and Ito
 AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 OVER_LINKS = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
+ORDER_NAMES = {"specific": "specific influence", "influence": "influence", "removal": "removal"}
 CELL_INCHES, CAPTION_CHARACTERS = 2.1, 28
 
 
@@ -45,6 +46,9 @@ def draw(e: Explanation, heatmaps: bool, figure: Any) -> Figure:
     heat = [e.heatmap(match) for match in e.matches] if heatmaps else []
     test = figure.add_subplot(grid[1:, :-1])
     _photo(test, e.image, torch.stack([each.test for each in heat]).sum(0) if heat else None)
+    if e.region is not None:
+        _frame(test, e.region, "white", 0, "top")
+        test.patches[-1].set(linestyle="--", clip_on=True)
     figure.supxlabel(_wrapped(_summary(e), width), fontsize=8.5, **AS_TYPED)
     for number, (match, place, colour) in enumerate(zip(e.matches, places, cycle(COLOURS))):
         axes = figure.add_subplot(place)
@@ -70,12 +74,13 @@ def _summary(e: Explanation) -> str:
     probability = float(e.logits.softmax(0).max())
     gains, losses = float(e.influence.clamp(min=0).sum()), float(e.influence.clamp(max=0).sum())
     side = "against" if e.against else "for"
-    order = "specific influence" if e.order == "specific" else "influence"
-    key = f"Clockwise by {order}. Shares are of all the evidence {side}."
+    key = f"Clockwise by {ORDER_NAMES[e.order]}. Shares are of all the evidence {side}."
+    sides = f"{gains:.1f} for − {abs(losses):.1f} against"
     lines = [
         f"The large image is taken for {e.class_names[e.prediction]} ({probability:.0%})",
-        f"score {e.score:.1f} = {gains:.1f} for − {abs(losses):.1f} against "
-        f"{'−' if e.bias < 0 else '+'} {abs(e.bias):.1f} bias",
+        f"score {e.score:.1f} = {sides} {'−' if e.bias < 0 else '+'} {abs(e.bias):.1f} bias"
+        if e.region is None
+        else f"the dashed region adds {gains + losses:.2f} = {sides} to a score of {e.score:.1f}",
         key if (losses if e.against else gains) else f"No evidence {side} it.",
     ]
     return "\n".join([*lines, e.note] if e.note else lines)
