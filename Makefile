@@ -7,7 +7,7 @@ NB ?=
 RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON)) -m
 SETUP := $(if $(VENV),$(VENV)/.installed)
 
-.PHONY: run test lab bench rehearse
+.PHONY: run test lab bench rehearse test-browser
 
 run: $(SETUP)
 	$(RUN) orderless.lab.execute --profile "$(PROFILE)" $(NB)
@@ -18,6 +18,10 @@ test: $(SETUP)
 	$(RUN) mypy
 	$(RUN) pytest -q --numprocesses 2 --dist worksteal
 	$(RUN) orderless.lab.execute --profile quick --jobs 2
+
+# Needs chromium on the PATH. Its screenshots go to build/browser/.
+test-browser: $(SETUP)
+	$(RUN) pytest -q -m browser tests/browser
 
 rehearse: $(SETUP)
 	PYTHONPATH=tests/rehearsal $(RUN) rehearse $(NB)

@@ -74,7 +74,7 @@ def fit_dual(
 
         if l2 is None:
             losses = x.new_zeros(len(grid))
-            for held in _folds(labels):
+            for held in folds(labels):
                 fits = descend(x[~held], labels[~held], grid)
                 each = [F.cross_entropy(x[held] @ w, labels[held], reduction="sum") for w in fits]
                 losses += torch.stack(each)
@@ -134,7 +134,7 @@ def _coordinates(z: Tensor, mean: Tensor) -> Tensor:
     return F.pad(x, (0, 1), value=1)
 
 
-def _folds(labels: Tensor) -> list[Tensor]:
+def folds(labels: Tensor) -> list[Tensor]:
     """Stratified masks of held-out examples. The only example of a class is never held out."""
     shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     shuffled = shuffled.to(labels.device)

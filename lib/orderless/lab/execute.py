@@ -21,6 +21,8 @@ from orderless.lab.paths import root
 from orderless.lab.progress import PROGRESS_LINE
 from orderless.lab.study import PROFILES
 
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
 
 def execute(source: Path, profile: str) -> None:
     executed = root() / "build" / profile / f"{source.stem}.ipynb"
@@ -64,6 +66,7 @@ def _tidied_outputs(outputs: list[NotebookNode], count: int) -> list[NotebookNod
         elif (text := PROGRESS_LINE.sub("", "".join(output.text for output in group))).strip():
             kept.append(nbformat.v4.new_output("stream", name=stream, text=text))
     for output in kept:
+        output.get("data", {}).pop(WIDGET, None)  # without its kernel it would show as an error
         if "execution_count" in output:
             output.execution_count = count
     return kept

@@ -36,10 +36,15 @@ def _by_class(folder: Path) -> dict[str, list[Path]]:
     return files
 
 
-def scenes15(size: int) -> tuple[Photos, Photos]:
-    """15 Scenes (Lazebnik, Schmid and Ponce), without the files that repeat an earlier one."""
+def scenes15_folder() -> Path:
     folder, inside = data_folder() / "Scene15", f"{SCENES_REPOSITORY}-{SCENES_COMMIT}/data"
     downloaded_folder(SCENES_URL, None, folder, inside=inside, photos=SCENES_PHOTOS)
+    return folder
+
+
+def scenes15(size: int) -> tuple[Photos, Photos]:
+    """15 Scenes (Lazebnik, Schmid and Ponce), without the files that repeat an earlier one."""
+    folder = scenes15_folder()
     first: dict[bytes, Path] = {}
 
     def distinct(photos: Photos) -> Photos:

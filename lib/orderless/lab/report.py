@@ -3,6 +3,7 @@
 import io
 import sys
 import textwrap
+from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -25,7 +26,15 @@ def show_table(study: Study, table: pd.DataFrame, name: str | None = None) -> No
     if name:
         with replacing(study.figures / f"{name}.csv") as partial:
             table.to_csv(partial, lineterminator="\n")
-    _display({"text/html": table.to_html(border=0), "text/plain": table.to_string()})
+    page = table.to_html(border=0, classes=["tex2jax_ignore", "mathjax_ignore"])  # `$` stays `$`
+    _display({"text/html": page, "text/plain": table.to_string()})
+
+
+def save_text_table(table: pd.DataFrame, path: Path) -> None:
+    """A CSV for spreadsheets, where a reader's file name must not be taken for a formula."""
+    with replacing(path) as partial:
+        plain = table.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
+        plain.to_csv(partial, index=False, encoding="utf-8-sig")
 
 
 def show_figure(study: Study, figure: Figure, name: str, footer: str, photo: bool = False) -> None:

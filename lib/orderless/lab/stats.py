@@ -53,6 +53,15 @@ def crossed(values: Any) -> Estimate:
     return by_seed._replace(margin=math.hypot(np.nan_to_num(by_seed.margin), by_case.margin))
 
 
+def proportion(hits: Any, spec: str = ".0f") -> str:
+    """The percentage of true values, with Wilson's interval, which holds near 0 and 100 too."""
+    values = np.asarray(hits, dtype=bool)
+    if not len(values):
+        return "no cases"
+    low, high = stats.binomtest(int(values.sum()), len(values)).proportion_ci(method="wilson")
+    return f"{100 * values.mean():{spec}} ({100 * low:{spec}} to {100 * high:{spec}})"
+
+
 def paired(runs: pd.DataFrame, metric: str, method: str, baseline: str) -> Estimate:
     """`method` minus `baseline`, over the seeds that both have. `runs` has a row for each."""
     first, second = (

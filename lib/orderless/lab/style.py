@@ -34,6 +34,13 @@ COLOURS = {
     "aircraft": SKY,
     "actions": RED,
     "scenes": BROWN,
+    "specific influence": BLUE,
+    "influence": SKY,
+    "Newton step": GREEN,
+    "exact γ": BLUE,
+    "exact γ, five photos": BLUE,
+    "Eq. 4": ORANGE,
+    "Eq. 4, five photos": ORANGE,
     "root first": BLUE,
     "root after sketch": ORANGE,
 }

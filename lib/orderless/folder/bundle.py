@@ -1,0 +1,86 @@
+"""An explainer with all that it needs to be rebuilt, in one folder. See docs/formats.md."""
+
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orderless.alpha import AlphaNet
+from orderless.atomic import replacing
+from orderless.folder.reading import PhotoSet
+from orderless.folder.survey import COPIES
+from orderless.influence import Explainer
+
+FORMAT, VERSION, INDEX = "orderless.folder", 1, "model.json"
+FIELDS = {"explainer", "backbone", "options", "size", "class_names", "photos"}
+
+
+def save(explainer: Explainer, output: str | os.PathLike, backbone: str, **options: Any) -> None:
+    """For an explainer of a `PhotoSet`, and of `AlphaNet.from_timm(backbone, …, **options)`."""
+    folder, photos = Path(output).expanduser(), explainer.train_set
+    if not isinstance(photos, PhotoSet):
+        raise TypeError("this saves explainers of a survey's photos; for others use explainer.save")
+    for copy in photos.copies:
+        if not (own := folder / COPIES / copy.name).exists():
+            with replacing(own) as partial:
+                shutil.copyfile(copy, partial)
+    # The index names the weights and is replaced last, so a killed save leaves the old model whole.
+    weights = f"explainer-{uuid.uuid4().hex[:8]}.safetensors"
+    rows = zip(photos.copies, photos.names, photos.labels.tolist(), strict=True)
+    index = {
+        "format": FORMAT,
+        "version": VERSION,
+        "explainer": weights,
+        "backbone": backbone,
+        "options": options,
+        "size": photos.size,
+        "class_names": photos.class_names,
+        "photos": [{"copy": c.name, "name": name, "label": label} for c, name, label in rows],
+    }
+    text = json.dumps(index, ensure_ascii=False, indent=1)
+    earlier = _index(folder)["explainer"] if (folder / INDEX).exists() else None
+    explainer.save(folder / weights)
+    with replacing(folder / INDEX) as partial:
+        partial.write_text(text, "utf-8")
+    if earlier:
+        (folder / Path(earlier).name).unlink(missing_ok=True)
+
+
+def load(
+    output: str | os.PathLike, device: torch.device | str = "cpu", *, progress: bool = True
+) -> Explainer:
+    """Its `net` is the model. This needs neither the original photos nor any download."""
+    folder = Path(output).expanduser().resolve()
+    index = _index(folder)
+    copies, names, labels = ([row[k] for row in index["photos"]] for k in ("copy", "name", "label"))
+    paths, classes = [folder / COPIES / name for name in copies], index["class_names"]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise FileNotFoundError(f"{missing[0]} is missing; keep {COPIES} beside {INDEX}")
+    net = AlphaNet.from_timm(index["backbone"], len(classes), pretrained=False, **index["options"])
+    photos = PhotoSet(paths, names, labels, classes, index["size"])
+    return Explainer.load(folder / index["explainer"], net.to(device), photos, progress=progress)
+
+
+def _index(folder: Path) -> dict[str, Any]:
+    path = folder / INDEX
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{folder} has no {INDEX}; name the folder that a model was saved to"
+        )
+    try:
+        index = json.loads(path.read_bytes())
+        kind, version = index["format"], index["version"]
+    except (ValueError, KeyError, TypeError):
+        kind = None
+    if kind != FORMAT or (version == VERSION and not index.keys() >= FIELDS):
+        raise ValueError(f"{path} is damaged, or was not written by orderless; use another folder")
+    if version != VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, but this orderless reads version {VERSION}. "
+            "Upgrade orderless to open newer files."
+        )
+    return index

@@ -1,0 +1,62 @@
+"""Which class, and which side of the split, each file of a folder belongs to."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+LAYOUT = "Put the photos in a subfolder for each class, or in train/<class> and test/<class>."
+
+
+class Entry(NamedTuple):
+    path: Path
+    name: str  # within the folder
+    label: str | None  # None outside any class's folder
+    held_out: bool
+
+
+def entries(folder: Path) -> list[Entry]:
+    """Every file but hidden ones. A validation folder is held out only if there is no test one."""
+    if not folder.is_dir():
+        found = "is a file" if folder.exists() else "does not exist"
+        raise FileNotFoundError(f"{folder} {found}. Name the folder that holds your photos.")
+    files = {path: [*map(_text, path.relative_to(folder).parts)] for path in _files(folder)}
+    splits = _splits(list(files.values()))
+    held_out = "test" if "test" in splits.values() else "val"
+
+    def entry(path: Path, parts: list[str]) -> Entry:
+        inner = parts if not splits else parts[1:] if parts[0] in splits else []
+        label = inner[0] if len(inner) > 1 else None
+        return Entry(path, "/".join(parts), label, splits.get(parts[0]) == held_out)
+
+    return sorted((entry(*each) for each in files.items()), key=lambda each: each.name)
+
+
+def _splits(files: list[list[str]]) -> dict[str, str]:
+    """A train is also a vehicle. The word names a split if most of its files lie in subfolders."""
+    named = [parts for parts in files if len(parts) > 1 and parts[0].casefold() in SPLITS]
+    splits = {parts[0]: SPLITS[parts[0].casefold()] for parts in named}
+    nested = [len(parts) > 2 for parts in named if splits[parts[0]] == "train"]
+    return splits if 2 * sum(nested) > len(nested) else {}
+
+
+def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if path.name.startswith(".") or path.name.casefold() in CLUTTER:
+            continue
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in (inside := (*above, folder.resolve())):  # a link may loop
+            yield from _files(path, inside)
+
+
+def _text(name: str) -> str:
+    """macOS and Linux spell an accented letter differently, and a name need not be UTF-8."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))

@@ -1,0 +1,79 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torch.testing import assert_close
+
+from orderless import AlphaNet, Explainer
+from orderless.folder import load, save, survey
+
+BACKBONE, OPTIONS = "test_resnet", {"dim": 64, "learn": False}
+
+
+@pytest.fixture
+def explainer(add, tmp_path):
+    add("=é", 4), add("b", 4)
+    photos = survey(tmp_path / "photos", tmp_path / "work", 48, progress=False).train
+    net = AlphaNet.from_timm(BACKBONE, 2, pretrained=False, alpha=2.5, **OPTIONS)
+    explainer = Explainer.fit(net, photos, l2=1e-3, class_names=photos.class_names, progress=False)
+    save(explainer, tmp_path / "saved", BACKBONE, **OPTIONS)
+    return explainer
+
+
+def test_the_manuals_lines_work_in_a_new_process_without_the_photos(explainer, add, tmp_path):
+    add(".", 1, ".jpg")[0].rename(tmp_path / "new photo.jpg")
+    expected = explainer.explain(explainer.train_set.read(tmp_path / "new photo.jpg"))
+    (tmp_path / "saved").rename(tmp_path / "photos-explained")
+    for name in ("photos", "work"):
+        shutil.rmtree(tmp_path / name)
+    manual = (Path(__file__).parents[2] / "docs/your-images.md").read_text("utf-8")
+    lines = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1].replace("~/", "")
+    command = [sys.executable, "-c", f"{lines}\nprint(e.logits.tolist())"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    name, logits = done.stdout.splitlines()
+    assert name == explainer.class_names[expected.prediction]
+    assert_close(json.loads(logits), expected.logits.tolist(), rtol=1e-3, atol=1e-4)
+    assert (tmp_path / "why.png").exists()
+
+
+def test_a_failed_save_leaves_the_old_model_and_a_good_one_replaces_it(
+    explainer, tmp_path, monkeypatch
+):
+    explainer.l2 = 0.5
+    save(explainer, tmp_path / "saved", BACKBONE, **OPTIONS)
+    assert len([*tmp_path.glob("saved/*.safetensors")]) == 1
+    explainer.l2 = 0.25
+    monkeypatch.setattr(Path, "write_text", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        save(explainer, tmp_path / "saved", BACKBONE, **OPTIONS)
+    assert load(tmp_path / "saved").l2 == 0.5
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"format": "orderless.folder", "version": 2}', "version 2.*Upgrade"),
+        ('{"format": "orderless.folder", "version": 1}', "damaged"),
+        ('{"someone": "else"}', "not written by orderless"),
+        ("{", "damaged"),
+    ],
+)
+def test_another_index_is_refused_and_kept(explainer, tmp_path, text, message):
+    (index := tmp_path / "saved/model.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load(index.parent)
+    with pytest.raises(ValueError, match=message):
+        save(explainer, index.parent, BACKBONE, **OPTIONS)
+    assert index.read_text() == text
+
+
+def test_missing_parts_are_named(explainer, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"has no model\.json"):
+        load(tmp_path)
+    shutil.rmtree(tmp_path / "saved/small_copies")
+    with pytest.raises(FileNotFoundError, match="keep small_copies"):
+        load(tmp_path / "saved")
