@@ -78,7 +78,7 @@ def geometries(draw, least_taps):
         max(1, d * (k - 1) + 1 - 2 * p) + draw(st.integers(0, 4))
         for k, p, d in zip(kernel, padding, dilation, strict=True)
     ]
-    shape = draw(st.integers(1, 2)), draw(st.sampled_from([1, 3, 16, 19])), *size
+    shape = draw(st.integers(1, 2)), draw(st.sampled_from([1, 3, 16, 19, 32])), *size
     return shape, make_window(dims, kernel, stride, padding, dilation, draw(st.booleans()))
 
 
@@ -137,6 +137,22 @@ def test_cpu_tiles_of_only_the_real_channels(monkeypatch, channels_last):
     monkeypatch.setattr("orderless.rank.cpu.PADDED_TILE_PIXELS", 0)
     x, weights = awkward((2, 3, 9, 9), "special"), torch.rand(3, 4).double()
     check("cpu", x, weights, 4, make_window(2, 3, 2, 1, 1, True), channels_last)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_cpu_pools_channels_last_in_place_to_the_same_bits(monkeypatch, dtype, threads):
+    """With three threads, a sample's five vectors of channels go to jobs of two, two and one."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    x, weights = awkward((2, 80, 9, 11), "special").to(dtype), torch.rand(80, 4).requires_grad_()
+    for geometry in [(3, 2, 1), (2, 3, 0)]:
+        found = []
+        for layout in (torch.contiguous_format, torch.channels_last):
+            own = x.clone(memory_format=layout).requires_grad_()
+            out = functional.sorted_pool2d(own, weights, *geometry)
+            grad = torch.linspace(-1, 1, out.numel()).view(out.shape).to(dtype)
+            found.append([out, *torch.autograd.grad(out, [own, weights], grad)])
+        torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
 
 
 @needs_triton

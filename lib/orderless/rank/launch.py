@@ -5,8 +5,9 @@ since numba and Triton are slow to load. With None nothing is computed, which is
 """
 
 from collections.abc import Sequence
+from functools import cache, lru_cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,22 +19,29 @@ def is_channels_last(x: Tensor) -> bool:
     return x.dim() > 3 and x.shape[1] > 1 and x.stride(1) == 1 and not x.is_contiguous()
 
 
+class _Layout(NamedTuple):
+    window: Window
+    x_strides: tuple[int, ...]
+    out_shape: tuple[int, ...]
+    out_strides: tuple[int, ...]
+    tap_strides: tuple[int, ...]
+
+
 def forward(
     backend: str | None, x: Tensor, weights: Tensor | None, ranks: int, *geometry: Any
 ) -> tuple[Tensor, Tensor]:
-    window, channels_last = Window(*geometry), is_channels_last(x)
-    shape = (*x.shape[:2], *window.output_size(x.shape[2:]))
-    out = x.new_empty_strided(shape, _strides(shape, channels_last))
-    kept = 1 if weights is None else ranks
+    channels_last = is_channels_last(x)
+    layout = _layout(backend, x.shape, channels_last, x.is_cpu, geometry)
+    window, shape = layout.window, layout.out_shape
+    out = x.new_empty_strided(shape, layout.out_strides)
     taps = x.new_empty_strided(
-        (*shape[:2], kept, *shape[2:]),
-        _tap_strides(shape, channels_last or (backend or x.device.type) == "cpu"),
+        (*shape[:2], 1 if weights is None else ranks, *shape[2:]),
+        layout.tap_strides,
         dtype=torch.uint8 if window.taps <= 256 else torch.int32,
     )
     if backend and out.numel():
-        x = _laid_out(x, _strides(x.shape, channels_last))
-        by_rank = None if weights is None else weights.T.contiguous()
-        _module(backend).forward(x, by_rank, out, taps, ranks, window, channels_last)
+        x = _laid_out(x, layout.x_strides)
+        _module(backend).forward(x, _by_rank(weights), out, taps, ranks, window, channels_last)
     return out, taps
 
 
@@ -48,27 +56,51 @@ def backward(
     *geometry: Any,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the input and, if `x` is given, of the weights."""
-    shape = (*grad.shape[:2], *size)
-    grad_x = grad.new_empty_strided(shape, _strides(shape, channels_last))
-    if x is None or weights is None:
-        grad_weights = grad.new_empty(shape[1], 0)
-    else:
-        grad_weights = weights.new_zeros(weights.shape)
+    shape, sums = (*grad.shape[:2], *size), None
+    layout = _layout(backend, shape, channels_last, grad.is_cpu, geometry)
+    grad_x = grad.new_empty_strided(shape, layout.x_strides)
     if backend and grad.numel():
         sums = _module(backend).backward(
-            _laid_out(grad, _strides(grad.shape, channels_last)),
-            _laid_out(taps, _tap_strides(grad.shape, channels_last or backend == "cpu")),
-            None if x is None else _laid_out(x, grad_x.stride()),
-            None if weights is None else weights.T.contiguous(),
+            _laid_out(grad, layout.out_strides),
+            _laid_out(taps, layout.tap_strides),
+            None if x is None else _laid_out(x, layout.x_strides),
+            _by_rank(weights),
             grad_x,
-            Window(*geometry),
+            layout.window,
             channels_last,
         )
-        if sums is not None:  # (parts, K, C), added up in a fixed order
-            grad_weights.copy_(sums.sum(0).T)
-    return grad_x, grad_weights
+    if x is None or weights is None:
+        return grad_x, grad.new_empty(shape[1], 0)
+    if sums is None:
+        return grad_x, weights.new_zeros(weights.shape)
+    # (parts, K, C), added up in a fixed order
+    return grad_x, weights.new_empty(weights.shape).copy_(sums.sum(0).t())
 
 
+def _by_rank(weights: Tensor | None) -> Tensor | None:
+    return None if weights is None else weights.t().contiguous()
+
+
+def _layout(
+    backend: str | None, shape: Sequence[int], channels_last: bool, on_cpu: bool, geometry: Any
+) -> _Layout:
+    """Remembered for real tensors. Those of a trace have symbolic sizes, which cannot be keys."""
+    kernel_size, stride, padding, dilation, ceil_mode = geometry
+    window = tuple(kernel_size), tuple(stride), tuple(padding), tuple(dilation), ceil_mode
+    if backend:
+        return _worked_out(shape, channels_last, backend == "cpu", window)
+    return _worked_out.__wrapped__(shape, channels_last, on_cpu, window)
+
+
+@lru_cache(maxsize=256)
+def _worked_out(shape: Sequence[int], channels_last: bool, on_cpu: bool, geometry: Any) -> _Layout:
+    window = Window(*geometry)
+    out = (*shape[:2], *window.output_size(shape[2:]))
+    taps = _tap_strides(out, channels_last or on_cpu)
+    return _Layout(window, _strides(shape, channels_last), out, _strides(out, channels_last), taps)
+
+
+@cache
 def _module(backend: str) -> Any:
     return import_module(f"orderless.rank.{backend}")
 
@@ -89,6 +121,8 @@ def _tap_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
 
 
 def _laid_out(x: Tensor, strides: Sequence[int]) -> Tensor:
+    if x.stride() == strides:
+        return x
     actual = zip(x.shape, x.stride(), strides, strict=True)
     if all(length == 1 or stride == wanted for length, stride, wanted in actual):
         return x

@@ -8,6 +8,7 @@ linear in the input and in the weights, so all derivatives follow from them.
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from orderless.rank import launch, reference
 from orderless.rank.window import Window
 
 MAX_RANKS = 32  # kernels keep their ranks in registers
-KERNEL_DEVICES = ("cpu", "cuda") if find_spec("triton") else ("cpu",)
+HAS_TRITON = find_spec("triton") is not None
+KERNEL_DEVICES = ("cpu", "cuda") if HAS_TRITON else ("cpu",)
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 _WINDOW = "int[] kernel_size, int[] stride, int[] padding, int[] dilation, bool ceil_mode"
@@ -33,11 +35,12 @@ _library.define(
 )
 forward_op = torch.ops.orderless.rank_pool.default
 backward_op = torch.ops.orderless.rank_pool_backward.default
+_below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
 def has_kernel(x: Tensor, ranks: int) -> bool:
     return (
-        x.device.type in KERNEL_DEVICES
+        (x.is_cpu or (x.is_cuda and HAS_TRITON))
         and x.dtype in KERNEL_DTYPES
         and ranks <= MAX_RANKS
         and not torch.onnx.is_in_onnx_export()
@@ -54,7 +57,8 @@ def pool(x: Tensor, weights: Tensor | None, ranks: int, window: Window) -> Tenso
 class RankPoolFunction(torch.autograd.Function):
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-        return forward_op(*arguments)
+        with _below_autograd():  # the operator's own autograd rule would only cost time
+            return forward_op(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -94,6 +98,10 @@ class RankPoolFunction(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
         return _vmap(RankPoolFunction.apply, info, in_dims, *arguments)
+
+
+# `apply` asks for this on every call, and working it out takes longer than a small kernel.
+RankPoolFunction.forward.__signature__ = signature(RankPoolFunction.forward)  # type: ignore[attr-defined]
 
 
 def _ranked(ctx: Any, x: Tensor, taps: Tensor, weights: Tensor) -> Tensor:

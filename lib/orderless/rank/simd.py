@@ -67,6 +67,16 @@ def pointer(_: Any, array: Any) -> Any:
 
 
 @intrinsic
+def shifted(_: Any, base: Any, offset: Any, like: Any) -> Any:
+    """`base + offset`, with the type of the pointer `like`."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(builder.gep(args[0], [args[1]]), context.get_value_type(like))
+
+    return like(base, types.int64, like), emit
+
+
+@intrinsic
 def splat(_: Any, scalar: Any, like: Any) -> Any:
     """`scalar` in every lane of the kind of vector that loads from the pointer `like`."""
     vector = Vector(LOADED_AS.get(like.dtype, like.dtype))
@@ -232,5 +242,5 @@ _define(operator.add, ir.IRBuilder.fadd, None)
 _define(operator.mul, ir.IRBuilder.fmul, None)
 _define(operator.and_, ir.IRBuilder.and_, None)
 _define(operator.or_, ir.IRBuilder.or_, None)
-_define(operator.ge, _comparison(">="), MASK)
+_define(operator.gt, _comparison(">"), MASK)
 _define(operator.eq, _comparison("=="), MASK)

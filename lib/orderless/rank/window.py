@@ -85,6 +85,8 @@ def make_window(
 
 
 def _per_axis(name: str, value: Any, dims: int, *, least: int) -> tuple[int, ...]:
+    if type(value) is int and value >= least:  # the usual case, on every call
+        return (value,) * dims
     entries = tuple(value) if isinstance(value, tuple | list) else (value,)
     if len(entries) not in (1, dims) or not all(_is_integer(n) and n >= least for n in entries):
         raise PoolingError(
