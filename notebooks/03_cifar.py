@@ -14,10 +14,12 @@
 # 4 and the CIFAR-10 rows of Table 2 on a narrower network. Then we ask whether *learning* the
 # weights has anything to do with the result.
 #
-# ANSWER
+# In short: not at this scale. Max and sorted pooling end level, with an interval that rules out a
+# gain of the paper's size. The weights do fall with rank, but hardly move, and freezing them or
+# taking the plain average does as well.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about an hour and a half on one core; each sweep prints its own time.
+# again takes over an hour on one core; each sweep prints its own time.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"

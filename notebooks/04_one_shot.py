@@ -105,8 +105,8 @@ assert_close(free.grad, 10 * (votes - in_class * votes / votes[0].sum()))
 #
 # $$L \ge \ln \big(1 + (N - 1) \, e^{-2s}\big).$$
 #
-# With $s = 1$ the loss can never get near zero. Queries that are already right keep pulling as hard
-# as the wrong ones, and the hard cases get no more attention than the easy ones.
+# With $s = 1$ the loss can never get near zero. Queries that are already right never stop
+# pulling, so the hard cases get little more attention than the easy ones.
 
 # %%
 perfect = torch.tensor([1.0] + [-1.0] * 4).view(5, 1, 1).double()
@@ -325,7 +325,8 @@ for accuracy, method, label in [(98.1, "max", "published, 2×2 max"), (98.9, "so
 curves.set(ylabel="test error (%)", ylim=(0, None), title=f"{ONE_SHOT}, 3×3 pools")
 curves.legend()
 gaps.axhline(0, color=style.INK)
-gaps.plot(trained_on[-1], 98.1 - 98.9, color=style.BLUE, **style.PAPER_MARK)
+claimed = {"color": style.BLUE, "label": "the paper, but against 2×2 max", **style.PAPER_MARK}
+gaps.legend(handles=gaps.plot(trained_on[-1], 98.1 - 98.9, **claimed))
 gaps.set(ylabel="test error minus max pooling's (points)", title="Paired: below zero beats max")
 for axes in (curves, gaps):
     axes.set_xlabel("training episodes")
@@ -417,4 +418,4 @@ say(
 #
 # - Set `data` to `"omniglot-validation"` in `Run`, which never reads the test characters, and look
 #   for a better `scale`.
-# - Replace the cosine in `matching_logits` by minus the squared distance.
+# - Replace the cosine in `matching_logits` by minus the squared distance, and set `retrain`.

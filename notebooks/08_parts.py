@@ -407,5 +407,6 @@ show_table(study, pd.DataFrame.from_dict(claims, orient="index"), "alpha_parts_c
 # %% [markdown]
 # ## To try
 #
-# - Give the wings a part of their own in `PARTS` and `PART_OF`, and set `retrain`.
-# - Replace the ten photos by all of the predicted class's. Does the picture change?
+# - Count the breast with the rest in `PART_OF`, and set `retrain`.
+# - Replace the ten photos by all of the predicted class's, and set `retrain`. Does the picture
+#   change?

@@ -333,6 +333,7 @@ show_table(study, pd.DataFrame(scale_table).T.rename_axis("accuracy (%)"), "alph
 #
 # Now a number that can stand beside the paper's: all 40 actions, the official split, whole photos
 # and no boxes. The backbone stays frozen, at one scale. Everything is chosen on training photos.
+# The paper's Table 1 gives 86.0% and its text 83.5%; we take the higher mark.
 #
 # First the backbone. We take a few training photos of each class, fit on one half and score on the
 # other, both ways round, with a plain mean and with α=1.5.
@@ -469,8 +470,9 @@ say(
     f"- **Does α track the task?** Its final value depends more on the {decider}. Starts that lay "
     f"{np.ptp(ends.columns):g} apart end {between_starts:.2f} apart, while from one start the "
     f"tasks end {between_tasks:.2f} apart.\n"
-    f"- **Joint pooling beats concatenation:** "
-    f"{verdicts({name: joint_leads[name, 'concatenated'] for name in TASKS})}."
+    f"- **Joint pooling minus concatenation,** of whose accuracy the paper says nothing: "
+    + "; ".join(f"{name} {joint_leads[name, 'concatenated']:+}" for name in TASKS)
+    + "."
 )
 
 # %% [markdown]

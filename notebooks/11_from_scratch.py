@@ -97,8 +97,8 @@ def convolutions(run: Run) -> nn.Sequential:
 
 # %% [markdown]
 # Three heads go on top. The original pools once more, and has two fully connected layers with batch
-# norm and dropout. The other two are the paper's: a compact pool, batch norm and dropout, with α
-# fixed at 2 or learned from 1.5.
+# norm and dropout. The paper's has a compact pool, batch norm and dropout, with α learned from
+# 1.5. For bilinear pooling the paper quotes Lin and Maji's result; we fix α at 2 in the same head.
 
 
 # %%
@@ -126,7 +126,8 @@ say("Parameters: " + ", ".join(f"{method} {size:,}" for method, size in sizes.it
 # ## The recipe
 #
 # The paper's rate of 0.025 decays exponentially. It names no final rate, momentum or augmentation,
-# so those are ours, fixed before the first run and the same for all heads.
+# so those are ours, fixed before the first run and the same for all heads. `standard` halves its
+# batch of 256.
 
 
 # %%
@@ -304,7 +305,7 @@ for axes in (curves, alphas):
     axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
 stand_in = "A scaled-down VGG-M in place of the paper's on ImageNet" if Run.side == 32 else "VGG-M"
 data = {**cifar.DESCRIPTIONS, "imagenet": "ImageNet (ILSVRC 2012)"}[Run.data]
-spread = f"Seeds: {count}. 95% intervals: over seeds for the curves, and images too for the middle."
+spread = f"Seeds: {count}. The 95% intervals in the middle cover the images, and any further seeds."
 show_figure(study, fig5, "alpha_fig5", f"{data}, {Run.side} pixels. {stand_in}. {spread}")
 
 # %%
@@ -320,7 +321,8 @@ else:
 #
 # A claim is *reproduced* if our 95% interval lies wholly on the paper's side of zero, *not
 # reproduced* if it lies wholly on the other, and *inconclusive* otherwise. All of it is at our
-# small scale, and says little about ImageNet.
+# small scale, and says little about ImageNet. With one seed, **the intervals cover the test images
+# alone**. They leave out the luck of training, which is largest early on.
 
 # %%
 faster = lead(main[main.epoch <= EARLY], "α-pooling")
@@ -342,4 +344,4 @@ say(
 # ## To try
 #
 # - Lower `dropout` in `network`. A head with so few weights may not need it.
-# - Add a head with `alpha=None`, a plain mean, as most networks have today.
+# - Pass `-p seeds 3`, and see how much of each difference is luck.

@@ -316,6 +316,13 @@ def refitted(model: Model, kept: Tensor, queries: Tensor) -> Tensor:
     return unseen @ minimise(known, model.labels[kept], model.penalty / len(known), start, 1e-2)
 
 
+def top_photos(name: str, model: Model, scores: Tensor, classes: Tensor, count: int) -> Tensor:
+    """(Q, count). Like `explain`, our own rankings list only the photos that raise the logit."""
+    if name in ("specific influence", "influence", "Newton step"):
+        scores = scores.masked_fill(model.dual.beta.T[classes] <= 0, -torch.inf)
+    return scores.topk(count).indices
+
+
 def random_half(labels: Tensor) -> Tensor:
     """A mask. It is drawn again if a class is absent, which has no best bias."""
     while True:
@@ -346,8 +353,9 @@ def remove_and_refit(run: Run, job: Job) -> list[Row]:
         pairs = zip(scores @ halves.T.double(), outcomes, strict=True)
         rows.append({"method": name, "lds": [round(spearmanr(*pair)[0], 3) for pair in pairs]})
         for count in run.removed:
-            tops = [(q, scores[q].topk(count).indices) for q in spaced(run.queries, len(unseen))]
-            falls = [falls_without(frozenset(top.tolist()))[q, decided[q]] for q, top in tops]
+            tops = top_photos(name, model, scores, decided, count).tolist()
+            some = spaced(run.queries, len(unseen))
+            falls = [falls_without(frozenset(tops[q]))[q, decided[q]] for q in some]
             rows[-1][f"top {count}"] = [round(float(fall), 4) for fall in falls]
     right = decided == run.task.load()[1].labels
     return [row | {"l2": model.dual.l2, "accuracy": right.double().mean().item()} for row in rows]
@@ -549,8 +557,9 @@ MARKED_CLASSES = study.pick(quick=1, standard=4, paper=4)
 
 # %% [markdown]
 # The other methods rank whole photos and have no regions. So every method picks its top photo, and
-# γ finds the match in it. A box is larger than the mark, so we also apply a strict rule: the two
-# cells of the strongest pair must themselves overlap the marks.
+# γ finds the match in it. Any photo of the class has the mark, so even chance picks a marked one:
+# this is mainly a test of the regions. A box is larger than the mark, so we also apply a strict
+# rule: the two cells of the strongest pair must themselves overlap the marks.
 
 
 # %%
@@ -566,7 +575,8 @@ def plant_and_find(run: Run, job: Job) -> list[Row]:
     queries = described(net, [test[q] for q in tried]).double() @ model.basis
     turned = model.dual.logits(queries).argmax(1) == target
     classes = torch.full((len(tried),), target)
-    tops = {n: each(model, run).scores(queries, classes).argmax(1) for n, each in METHODS.items()}
+    scores = {name: each(model, run).scores(queries, classes) for name, each in METHODS.items()}
+    tops = {name: top_photos(name, model, each, classes, 1) for name, each in scores.items()}
 
     @cache
     def regions(of: Marked, index: int) -> Regions:
@@ -711,4 +721,5 @@ say(
 # ## To try
 #
 # - Make the mark smaller or fainter in `Marked`, and set `retrain`. When does it stop being found?
-# - Flip labels to the most similar class, as real mistakes do. That is a much harder test.
+# - Flip labels to the most similar class, as real mistakes do, and set `retrain`. That is a much
+#   harder test.

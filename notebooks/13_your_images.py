@@ -23,19 +23,21 @@
 
 # %% tags=["parameters"]
 folder = None  # <class>/… or train/<class>/… and test/<class>/…; None: the example
-output = None  # where results go; None: build/your_images/<the folder's name>
+output = None  # where results go; None: a folder of its own in build/your_images/
 backbone = None  # any timm model; None: resnet18.a1_in1k
 size = None  # photos keep their proportions, and get about size² pixels; None: 224
-epochs = 0  # of fine-tuning the backbone; 0 leaves it frozen
+epochs = 0  # of fine-tuning the backbone, on mirrored crops; 0 leaves it frozen
 profile = "standard"  # "quick", "standard" or "paper"
-device = None  # None: CUDA if present
+device = None  # "cpu" or "cuda"; None: CUDA if present
 retrain = False  # has no effect: this notebook stores no runs or features, and always trains
 
 # %%
 import copy
 import json
+import math
 import tempfile
 import textwrap
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +49,7 @@ from sklearn.metrics import confusion_matrix
 from torch import Tensor
 
 import orderless.folder
-from orderless import AlphaNet, Explainer
+from orderless import AlphaNet, Explainer, memory
 from orderless.influence import fit_dual
 from orderless.influence.dual import folds
 from orderless.influence.explorer import Explorer
@@ -80,13 +82,15 @@ net = AlphaNet.from_timm(BACKBONE, num_classes=2, **HEAD).eval().to(study.device
 
 # %%
 source, credit = example_folder(profile) if folder is None else (Path(str(folder)), "Your photos")
-default_output = root() / "build/your_images" / source.expanduser().resolve().name
+place = source.expanduser().resolve()
+default_output = root() / "build/your_images" / f"{place.name}-{zlib.crc32(bytes(place)):08x}"
 OUTPUT = default_output if output is None else Path(str(output)).expanduser().resolve()
 if epochs or any(each is not None for each in (folder, output, backbone, size)):
     study.figures = OUTPUT
     print("Results go to", OUTPUT)
 
-photos, test, left_out, own_split = orderless.folder.survey(source, OUTPUT, SIZE)
+found = orderless.folder.survey(source, OUTPUT, SIZE)
+photos, test, left_out, own_split = found
 CLASSES = np.array(photos.class_names, dtype=object)
 say(
     f"{len(CLASSES)} classes, with {len(photos):,} training and {len(test):,} test photos, by "
@@ -115,11 +119,11 @@ ALPHAS = [1.0, 1.5, 2.0, 2.5, 3.0]
 @torch.no_grad()
 def described(image: Tensor) -> Tensor:
     """(α, descriptor)."""
-    maps, found = net.features(image[None].to(study.device)), []
+    maps, pooled = net.features(image[None].to(study.device)), []
     for alpha in ALPHAS:
         net.pool.alpha.fill_(alpha)
-        found.append(net.describe(maps))
-    return torch.cat(found).cpu()
+        pooled.append(net.describe(maps))
+    return torch.cat(pooled).cpu()
 
 
 def held_out_logits(z: Tensor, labels: Tensor) -> Tensor:
@@ -130,7 +134,12 @@ def held_out_logits(z: Tensor, labels: Tensor) -> Tensor:
     return logits
 
 
-descriptors = torch.stack([described(x) for x, _ in progress(photos, description="describing")], 1)
+shape = len(ALPHAS), len(photos), HEAD["dim"]
+needed = 4 * math.prod(shape) + 32 * len(photos) * min(shape[1:])  # and the solver's share
+memory.require(needed, torch.device("cpu"), "Trying every α", "Use fewer photos of each class.")
+descriptors = torch.empty(shape)
+for number, (photo, _) in enumerate(progress(photos, description="describing")):
+    descriptors[:, number] = described(photo)
 trials = [held_out_logits(z, photos.labels) for z in progress(descriptors, description="trying α")]
 losses = [F.cross_entropy(logits, photos.labels).item() for logits in trials]
 ALPHA = ALPHAS[np.argmin(losses)]
@@ -176,6 +185,7 @@ def fine_tuned(start: AlphaNet) -> Explainer:
 
 explainer = fine_tuned(copy.deepcopy(frozen.net)) if epochs else frozen
 orderless.folder.save(explainer, OUTPUT, BACKBONE, **HEAD)
+found.prune()
 MODEL = (
     f"{FOOTER}, {f'fine-tuned for {epochs} epochs from' if epochs else 'frozen, with'} α={ALPHA:g}."
 )

@@ -77,6 +77,9 @@ def test_every_file_is_used_or_listed(add, look, tmp_path):
         (["bus", "train"], ["bus", "train"], False),
         (["train/bus", "train/train"], ["bus", "train"], False),
         (["training/a", "training/b", "valid/a"], ["a", "b"], True),
+        (["seg_train/a", "seg_train/b", "seg_test/a"], ["a", "b"], True),
+        (["train/a", "train/b", "val/a", "test"], ["a", "b"], True),
+        (["toy train/2024", "car"], ["car", "toy train"], False),
     ],
 )
 def test_layouts(add, look, subfolders, classes, own_split):
@@ -115,9 +118,22 @@ def test_home_and_relative_paths_and_an_output_among_the_photos(add, tmp_path, m
     assert sorted(path.name for path in (tmp_path / "photos").iterdir()) == ["a", "b"]
 
 
-def test_a_changed_photo_is_read_again(add, look):
+def test_a_class_of_unreadable_photos_is_not_dropped(add, look, tmp_path):
+    for name, count in {"a": 3, "b": 3, "notes": 0, "phone": 0}.items():
+        add(name, count)
+    (tmp_path / "photos/notes/read me.txt").touch()
+    assert look().train.class_names == ["a", "b"]
+    (tmp_path / "photos/phone/IMG_1.HEIC").touch()
+    with pytest.raises(ValueError, match=r"(?s)'phone' has 0.*IMG_1.HEIC.*convert it"):
+        look()
+
+
+def test_a_changed_photo_is_read_again(add, look, tmp_path):
     path, *_ = add("train/a", 2) + add("train/b", 2) + add("test/a", 1)
     before, times = look().train[0][0], path.stat()
     Image.new("RGB", (60, 40), "white").save(path)
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
-    assert look().train[0][0].eq(1).all() and not before.eq(1).all()
+    found = look()
+    found.prune()
+    assert found.train[0][0].eq(1).all() and not before.eq(1).all()
+    assert len([*tmp_path.glob("out/small_copies/*")]) == 5

@@ -1,6 +1,7 @@
 """Which class, and which side of the split, each file of a folder belongs to."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,13 +24,14 @@ class Entry(NamedTuple):
 
 
 def entries(folder: Path) -> list[Entry]:
-    """Every file but hidden ones. A validation folder is held out only if there is no test one."""
+    """Every file but hidden ones. A validation folder is held out if no test one has classes."""
     if not folder.is_dir():
         found = "is a file" if folder.exists() else "does not exist"
         raise FileNotFoundError(f"{folder} {found}. Name the folder that holds your photos.")
     files = {path: [*map(_text, path.relative_to(folder).parts)] for path in _files(folder)}
     splits = _splits(list(files.values()))
-    held_out = "test" if "test" in splits.values() else "val"
+    tested = any(splits.get(parts[0]) == "test" and len(parts) > 2 for parts in files.values())
+    held_out = "test" if tested else "val"
 
     def entry(path: Path, parts: list[str]) -> Entry:
         inner = parts if not splits else parts[1:] if parts[0] in splits else []
@@ -41,9 +43,12 @@ def entries(folder: Path) -> list[Entry]:
 
 def _splits(files: list[list[str]]) -> dict[str, str]:
     """A train is also a vehicle. The word names a split if most of its files lie in subfolders."""
-    named = [parts for parts in files if len(parts) > 1 and parts[0].casefold() in SPLITS]
-    splits = {parts[0]: SPLITS[parts[0].casefold()] for parts in named}
-    nested = [len(parts) > 2 for parts in named if splits[parts[0]] == "train"]
+    tops = {parts[0] for parts in files if len(parts) > 1}
+    words = {top: re.findall("[a-z]+", top.casefold()) for top in tops}
+    splits = {top: SPLITS[word] for top in tops for word in words[top] if word in SPLITS}
+    if len(set(splits.values())) < 2:  # seg_train needs a seg_test, or it may be a toy train
+        splits = {top: kind for top, kind in splits.items() if top.casefold() in SPLITS}
+    nested = [len(parts) > 2 for parts in files if splits.get(parts[0]) == "train"]
     return splits if 2 * sum(nested) > len(nested) else {}
 
 

@@ -1,11 +1,13 @@
 """Read a folder of photos into a training set and a test set that share no picture."""
 
 import hashlib
+import mimetypes
 import os
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +27,12 @@ class Survey(NamedTuple):
     test: PhotoSet
     left_out: dict[str, str]  # the reason for each file
     own_split: bool  # whether the folder came with a test set
+
+    def prune(self) -> None:
+        """Delete the small copies of earlier surveys, which a model saved from them would need."""
+        used = {*self.train.copies, *self.test.copies}
+        for path in set(self.train.copies[0].parent.glob("[0-9a-f]" * 32 + ".png")) - used:
+            path.unlink()
 
 
 def survey(
@@ -60,7 +68,9 @@ def survey(
     kept = dict(_distinct(alike, left_out))
 
     own_split = any(each.held_out for each in labelled)
-    class_names = sorted({str(each.label) for files in alike.values() for each in files})
+    # A class of unreadable photos must not vanish, but a folder of notes is no class.
+    photos = [each for each in labelled if "image/" in str(mimetypes.guess_type(each.name)[0])]
+    class_names = sorted({str(each.label) for each in chain(photos, *alike.values())})
     _check_classes(source, class_names, [*kept.values()], own_split, left_out)
     held_out = {c for c, each in kept.items() if each.held_out} if own_split else _quarter(kept)
 
