@@ -75,6 +75,7 @@ class Run:
     lr: float = 0.025
     last_lr: float = study.pick(quick=2.5e-3, standard=2.5e-3, paper=2.5e-4)
     weight_decay: float = 5e-4
+    clip: float | None = study.pick(quick=1.0, standard=1.0, paper=None)  # the gradient's norm
 
 
 def convolutions(run: Run) -> nn.Sequential:
@@ -128,6 +129,11 @@ say("Parameters: " + ", ".join(f"{method} {size:,}" for method, size in sizes.it
 # The paper's rate of 0.025 decays exponentially. It names no final rate, momentum or augmentation,
 # so those are ours, fixed before the first run and the same for all heads. `standard` halves its
 # batch of 256.
+#
+# We made one change after a first run. On our small network that rate is too much for both pooled
+# heads: their training loss rises above that of guessing, and α runs away. So all three heads clip
+# the gradient's norm at 1, except in the `paper` profile. We chose that over a warm-up and a slower
+# α by the training loss of the first 200 steps. The unclipped runs are shown too.
 
 
 # %%
@@ -142,7 +148,14 @@ def load(run: Run) -> tuple[Any, Any, int]:
 
 def sgd(run: Run, net: nn.Module) -> torch.optim.SGD:
     groups = param_groups(net, lr=run.lr, weight_decay=run.weight_decay)
-    return torch.optim.SGD(groups, momentum=0.9, fused=True)
+    optimiser = torch.optim.SGD(groups, momentum=0.9, fused=True)
+
+    def clip(*_: Any) -> None:
+        nn.utils.clip_grad_norm_(net.parameters(), run.clip)
+
+    if run.clip:
+        optimiser.register_step_pre_hook(clip)
+    return optimiser
 
 
 def loss_of(net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
@@ -307,6 +320,22 @@ stand_in = "A scaled-down VGG-M in place of the paper's on ImageNet" if Run.side
 data = {**cifar.DESCRIPTIONS, "imagenet": "ImageNet (ILSVRC 2012)"}[Run.data]
 spread = f"Seeds: {count}. The 95% intervals in the middle cover the images, and any further seeds."
 show_figure(study, fig5, "alpha_fig5", f"{data}, {Run.side} pixels. {stand_in}. {spread}")
+
+# %% [markdown]
+# ## Without clipping
+#
+# This is the paper's recipe as it stands. Guessing has a loss of 2.3 on ten classes.
+
+# %%
+unclipped = sweep(study, "unclipped", [Run(method, clip=None) for method in METHODS], network, fit)
+first, last = (unclipped[unclipped.epoch == e].set_index("method") for e in (1, Run.epochs))
+course = {
+    "loss in epoch 1": first.loss,
+    "α after it": first.alpha,
+    "final α": last.alpha,
+    "final accuracy (%)": last.accuracy,
+}
+show_table(study, pd.DataFrame(course).round(2).fillna(""), "alpha_fig5_unclipped")
 
 # %%
 paper_scale = paper_runs(study, "main")
