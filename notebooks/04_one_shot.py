@@ -14,10 +14,13 @@
 # on Omniglot from the published 98.1% to 98.9%. But that changed two things at once: the window,
 # from 2×2 to 3×3, and the pooling. We derive the loss, repeat Fig. 5, and part the two changes.
 #
-# ANSWER
+# In short: a little. At 5-way 1-shot we cannot tell sorted from max pooling of the same window, and
+# the interval rules out a gain of the paper's size. At 20-way, where there are more errors to mend,
+# sorted pooling is clearly ahead, by under half a point. The larger window alone seems to give more
+# than that.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about an hour and a half on one core; each sweep prints its own time.
+# again takes about 45 minutes on one core; each sweep prints its own time.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
