@@ -13,10 +13,13 @@
 # that finer tasks want a larger α, and that 1.5 is a good start anywhere. We repeat the sweep on
 # **subsets, with a ResNet-18 in place of VGG16**, add aircraft, and put an interval on each best α.
 #
-# ANSWER
+# In short: in part. Scenes do want a small α and birds a large one, as in the paper. But actions,
+# which should lie between them, want the largest that we tried, and so do aircraft. α=1.5 is a safe
+# start for scenes and birds, and a poor one for aircraft. With λ held fixed, a larger α looks
+# nearly twice as useful as it is.
 #
 # With the stored results the curves redraw in seconds. The photo figures at the end need the data
-# sets, and take a few minutes. Measuring everything again takes about TIME on one core.
+# sets, and take a few minutes. Measuring everything again takes about half an hour on one core.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -248,7 +251,8 @@ def summary(results: pd.DataFrame) -> pd.DataFrame:
 show_table(study, summary(main), "alpha_fig6_table")
 
 # %% [markdown]
-# The last column flatters the best α, which is picked on the very photos that score it.
+# The last column flatters the best α, which is picked on the very photos that score it. A best α of
+# 1 or 3 is the end of our range, and the true one may lie beyond it.
 #
 # ## What λ and ε do to the curve
 
