@@ -16,9 +16,15 @@ def describe_all(
     job: Job, net: AlphaNet, photos: Any, heads: Sequence[Callable[[list[Tensor]], Tensor]]
 ) -> list[Tensor]:
     """(photos, size) for each of `heads`, which all pool the maps of one pass through `net`."""
-    found: list[list[Tensor]] = []
+    found: list[Tensor] = []
+    done = 0
     for images, _ in in_order(photos, 4, job.device):
         maps = net.features(images)
-        found.append([head(maps) for head in heads])
-        job.report(f"photo {4 * len(found)} of {len(photos)}")
-    return [torch.cat(pieces) for pieces in zip(*found, strict=True)]
+        pieces = [head(maps) for head in heads]
+        # Allocated once: small pieces, kept between large temporaries, would fragment the heap.
+        found = found or [piece.new_empty(len(photos), *piece.shape[1:]) for piece in pieces]
+        for whole, piece in zip(found, pieces, strict=True):
+            whole[done : done + len(piece)] = piece
+        done += len(images)
+        job.report(f"photo {done} of {len(photos)}")
+    return found
