@@ -3,7 +3,14 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch.testing import assert_close
 
-from orderless.influence import ConvergenceWarning, fit_dual, newton
+from orderless.influence import ConvergenceWarning, coordinates, fit_dual, newton
+
+
+@pytest.fixture(autouse=True, params=["rotated", "in place"])
+def either_coordinates(request, monkeypatch):
+    if request.param == "in place":  # as for thousands of descriptors
+        monkeypatch.setattr(coordinates, "_is_rotated", lambda *_: False)
+        monkeypatch.setattr(coordinates, "TOP_AXES", 4)
 
 
 def problem(count, size, classes, length=1.0):

@@ -9,10 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from orderless.influence.coordinates import (
+    BLOCK,
+    Coordinates,
+    Rotated,
+    centred_columns,
+    columns_of,
+    coordinates,
+)
 from orderless.influence.newton import minimise, residuals
 
 FOLDS = 5
-BLOCK = 2**22  # entries converted to float64 at a time
 ROUGH, EXACT = 1e-1, 1e-6  # the solver's tolerance on the way down in λ, and at the end
 CONVERGED = 1e-3  # how far the rebuilt logits may lie from the solver's
 
@@ -57,31 +64,33 @@ def fit_dual(
         raise ValueError(f"expected descriptors (N, M) and labels (N,), but got {shapes}")
     classes = count_classes(labels)
     labels = labels.to(descriptors.device, torch.long)
-    mean = torch.cat([block.double().mean(0) for block in _columns(descriptors)])
+    mean = torch.cat([block.double().mean(0) for block in columns_of(descriptors)])
     if not mean.isfinite().all():
         raise ValueError("the descriptors hold NaN or infinity")
 
     with tqdm(desc="Fitting the last layer", unit="λ", leave=False, disable=not progress) as bar:
-        x = _coordinates(descriptors, mean)
-        unit = float(x[:, :-1].square().sum(1).mean() + mean.square().sum()) or 1
+        x = coordinates(descriptors, mean)
+        unit = float(x.squared_norms.mean() + mean.square().sum()) or 1
         grid = [float(f"1e{round(math.log10(unit)) - power}") for power in range(2, 8)]
 
-        def descend(x: Tensor, labels: Tensor, path: list[float]) -> Iterator[Tensor]:
-            w = x.new_zeros(x.shape[1], classes)
+        def descend(x: Coordinates, labels: Tensor, path: list[float]) -> Iterator[Tensor]:
+            w = mean.new_zeros(x.columns, classes)
             for value in path:
                 yield (w := minimise(x, labels, value, w, ROUGH))
                 bar.update()
 
         if l2 is None:
-            losses = x.new_zeros(len(grid))
+            losses = mean.new_zeros(len(grid))
             for held in folds(labels):
-                fits = descend(x[~held], labels[~held], grid)
-                each = [F.cross_entropy(x[held] @ w, labels[held], reduction="sum") for w in fits]
+                logits = map(x[held].times, descend(x[~held], labels[~held], grid))
+                each = [F.cross_entropy(own, labels[held], reduction="sum") for own in logits]
                 losses += torch.stack(each)
             l2 = grid[int(losses.argmin())] if losses.any() else grid[len(grid) // 2]
-        *_, rough = descend(x, labels, [*(value for value in grid if value > l2), l2])
+        # Where products are dear, going straight to the end takes a third fewer of them.
+        above = [value for value in grid if value > l2 and isinstance(x, Rotated)]
+        *_, rough = descend(x, labels, [*above, l2])
         w = minimise(x, labels, l2, rough, EXACT)
-    return _rebuilt(descriptors, mean, labels, x @ w, w[-1], float(l2))
+    return _rebuilt(descriptors, mean, labels, x.times(w), w[-1], float(l2))
 
 
 def check_l2(l2: float | None) -> None:
@@ -108,32 +117,6 @@ def count_classes(labels: Tensor, expected: int | None = None) -> int:
     return classes
 
 
-def _columns(matrix: Tensor, rows: int | None = None) -> tuple[Tensor, ...]:
-    return matrix.split(max(256, BLOCK // (rows or len(matrix))), -1)
-
-
-def _centred_columns(z: Tensor, mean: Tensor) -> Iterator[Tensor]:
-    return map(torch.sub, _columns(z), _columns(mean, len(z)))
-
-
-def _coordinates(z: Tensor, mean: Tensor) -> Tensor:
-    """The centred descriptors along their principal axes, then a column of ones.
-
-    All inner products are kept, in at most min(N, M) columns, so the fit is the same. The columns
-    are orthogonal, which makes a diagonal a good preconditioner.
-    """
-    wide = z.shape[0] <= z.shape[1]
-    row_blocks = z.split(max(256, BLOCK // z.shape[1]))
-    gram = mean.new_zeros(min(z.shape), min(z.shape))
-    for block in _centred_columns(z, mean) if wide else ((rows - mean).T for rows in row_blocks):
-        gram.addmm_(block, block.T)
-    variances, axes = torch.linalg.eigh(gram)
-    real = variances > 1e-15 * variances[-1]
-    variances, axes = variances[real], axes[:, real]
-    x = axes * variances.sqrt() if wide else torch.cat([(b - mean) @ axes for b in row_blocks])
-    return F.pad(x, (0, 1), value=1)
-
-
 def folds(labels: Tensor) -> list[Tensor]:
     """Stratified masks of held-out examples. The only example of a class is never held out."""
     shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
@@ -148,7 +131,7 @@ def _rebuilt(
 ) -> DualClassifier:
     beta = residuals(solved, labels) / (l2 * len(z))
     beta -= beta.mean(0)  # zero at the optimum; exactly so, for the specific influence to add up
-    weight = torch.cat([beta.T @ block for block in _centred_columns(z, mean)], 1)
+    weight = torch.cat([beta.T @ block for block in centred_columns(z, mean)], 1)
     dual = DualClassifier(beta, weight, offset - weight @ mean, l2, converged=True)
     gap = float((dual.logits(z) - solved).abs().max())
     if gap <= CONVERGED:

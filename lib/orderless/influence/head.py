@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from orderless import memory
 from orderless.alpha import AlphaNet
 from orderless.alpha.locations import widened
+from orderless.influence.coordinates import working_bytes
 
 
 def check_net(net: Any) -> None:
@@ -22,9 +23,8 @@ def check_net(net: Any) -> None:
 
 def check_memory(net: AlphaNet, count: int) -> None:
     size, weight = net.classifier.in_features, net.classifier.weight
-    rank = min(count, size)
     descriptors = count * size * max(4, weight.itemsize)
-    solver = 8 * 4 * count * rank + 8 * 4 * weight.numel()  # a few float64 copies of each
+    solver = working_bytes(count, size) + 8 * 4 * weight.numel()  # and float64 copies of W
     advice = "Build the net with a smaller dim, such as dim=8192, or fit on fewer images."
     what = f"Fitting {count:,} descriptors of {size:,} entries"
     memory.require(descriptors + solver, weight.device, what, advice)
