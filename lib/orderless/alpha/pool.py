@@ -11,8 +11,11 @@ from orderless.alpha.locations import Maps, Masks, full_precision, local_feature
 
 def signed_power(y: Tensor, alpha: Tensor | float, eps: float = 1e-3) -> Tensor:
     """u = s(y) (|y| + eps)^(α - 1). s(0) is +1, or α=1 would not be average pooling."""
-    magnitude = (y.abs() + eps) ** (alpha - 1)
-    return torch.where(y < 0, -magnitude, magnitude)
+    sign, base = y.detach().sign().add_(0.5).sign_(), y.abs().add_(eps)
+    if eps < torch.finfo(y.dtype).tiny:  # the logarithm of 0 would spoil 0⁰ = 1
+        return sign * base ** (alpha - 1)
+    # Both derivatives reuse what this form computes, where those of a power start afresh.
+    return sign * (base.log() * (alpha - 1)).exp_()
 
 
 class AlphaBase(nn.Module):
