@@ -51,6 +51,7 @@ from torch.utils.data import TensorDataset
 
 from orderless import AlphaNet, Explainer
 from orderless.influence import DualClassifier, LeaveOneOut, cell_boxes, fit_dual, strongest_group
+from orderless.influence.coordinates import Rotated
 from orderless.influence.grouping import coverage, spread
 from orderless.influence.matching import Regions
 from orderless.influence.newton import minimise
@@ -313,7 +314,8 @@ def refitted(model: Model, kept: Tensor, queries: Tensor) -> Tensor:
     mean = model.z.mean(0)
     start = torch.cat([model.dual.weight.T, model.dual.logits(mean[None])])
     known, unseen = (F.pad(each - mean, (0, 1), value=1) for each in (model.z[kept], queries))
-    return unseen @ minimise(known, model.labels[kept], model.penalty / len(known), start, 1e-2)
+    l2 = model.penalty / len(known)
+    return unseen @ minimise(Rotated(known), model.labels[kept], l2, start, 1e-2)
 
 
 def top_photos(name: str, model: Model, scores: Tensor, classes: Tensor, count: int) -> Tensor:
@@ -511,10 +513,15 @@ auc = flips.pivot(index="seed", columns="method", values="auc")[[*METHODS]]
 # %% [markdown]
 # ## Test 4: find a planted shortcut
 #
-# We paste a small chequered mark, at a random place, on every training photo of one class, and fit
+# We paste a small dotted mark, at a random place, on every training photo of one class, and fit
 # again. Then we paste it on test photos of the other classes. Where that turns the decision into
 # the marked class, we know why. A true explanation shows a marked training photo, with a box on the
 # mark at both ends.
+#
+# The birds already tell the classes apart, so the model leans on a mark only a little. A chequered
+# one turned 2 of 451 decisions, too few to judge. Of five patterns, the dots raised the marked
+# class's logit most on held-out training photos; we did not look at their explanations. And we try
+# the test photos that are closest to turning.
 
 
 # %%
@@ -535,9 +542,10 @@ class Marked:
         return mask.bool()
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        (image, label), squares = self.photos[index], 4 * torch.arange(self.side) // self.side
-        colours = torch.tensor([[1.0, 1.0], [0.0, 1.0], [1.0, 0.0]])  # magenta and yellow
-        mark = colours[:, (squares[:, None] + squares) % 2]
+        image, label = self.photos[index]
+        off_centre = 4 * (torch.arange(self.side) + 0.5) / self.side % 1 - 0.5
+        dots = torch.hypot(off_centre[:, None], off_centre) < 0.35
+        mark = torch.stack([dots, dots, ~dots]).float()  # yellow on blue
         return image.masked_scatter(self.mask(index), mark), label
 
     def hit(self, index: int, box: tuple[float, ...]) -> bool:
@@ -565,13 +573,13 @@ MARKED_CLASSES = study.pick(quick=1, standard=4, paper=4)
 # %%
 def plant_and_find(run: Run, job: Job) -> list[Row]:
     photos, test, target = planted(run)
-    sound, unseen, _ = fitted(run.task, run.backbone, job.device)
+    sound = fitted(run.task, run.backbone, job.device)[0]
     net = network(run).to(job.device)
     model = model_of(described(net, photos), sound.labels, sound.dual.l2)
-    before = model.dual.logits(unseen @ sound.basis.T @ model.basis).argmax(1)
-    tried = [
-        q for q in spaced(2 * run.queries, len(test)) if test.marked[q] and before[q] != target
-    ]
+    before = model.dual.logits(described(net, test.photos).double() @ model.basis)
+    behind = before.amax(1) - before[:, target]
+    closest = [q for q in behind.argsort().tolist() if test.marked[q] and behind[q] > 0]
+    tried = closest[: 2 * run.queries]
     queries = described(net, [test[q] for q in tried]).double() @ model.basis
     turned = model.dual.logits(queries).argmax(1) == target
     classes = torch.full((len(tried),), target)
@@ -609,7 +617,7 @@ marks = marks.reindex(columns=marks.columns.union(["photo", *RULES]))
 turned = marks[marks.method == "specific influence"]
 say(f"The mark turns {len(turned)} of {marks.tried.sum():.0f} decisions into the marked class.")
 
-# %%
+# %% tags=["photos"]
 if len(turned):
     example = turned.iloc[len(turned) // 2]
     marked_photos, marked_test, marked_class = planted(mark_runs[example.seed])
