@@ -131,8 +131,6 @@ assert_close(y @ other.T, (strengths - torch.cdist(y, other) ** 2) / 2)
 # %%
 SETUP = bird_setup(study)
 FINE_STAGE, SIZE = -2, SETUP.size
-DRAWN_STAGE = FINE_STAGE
-_, birds = SETUP.load()
 
 
 def features(birds: Birds, index: int, stage: int | None) -> tuple[Tensor, Tensor]:
@@ -155,9 +153,12 @@ def draw_links(axes: Axes, weights: Tensor, starts: Tensor, ends: Tensor) -> Non
     axes.add_collection(LineCollection(segments, array=shades, **look))
 
 
-# %%
+# %% tags=["photos"]
+_, birds = SETUP.load()
+
+
 def draw_column(column: list[Axes], first: int, second: int) -> None:
-    (y, starts), (other, ends) = (features(birds, index, DRAWN_STAGE) for index in (first, second))
+    (y, starts), (other, ends) = (features(birds, index, FINE_STAGE) for index in (first, second))
     ends = ends + torch.tensor([SIZE, 0])
     photos, side = torch.cat([birds[first][0], birds[second][0]], 2), math.isqrt(len(y))
     for axes in column:
@@ -277,6 +278,7 @@ def blocks(first: int, second: int) -> dict[tuple[int, int], Tensor]:
     return {(s, t): kernel(locations(a), locations(b), 2) for (s, a), (t, b) in both}
 
 
+# %% tags=["photos"]
 terms = blocks(0, 1)
 joint = net.pool(pyramid(0))[0] @ net.pool(pyramid(1))[0]
 assert_close(joint, torch.cat([block.flatten() for block in terms.values()]).mean())
@@ -315,7 +317,7 @@ def measure_scales(_: ScaleSurvey, job: Job) -> list[Row]:
 across = sweep(study, "scales", [ScaleSurvey()], lambda _: net, measure_scales)
 clearest = across.loc[across.gain.idxmax()]
 
-# %%
+# %% tags=["photos"]
 CORNERS = torch.tensor([[[0, 0], [0.5, 1.06]], [[1.5, 0], [1.5, 1.06]]]) * SIZE  # photo, scale
 
 

@@ -172,7 +172,6 @@ assert_close(pair_kernel(y[0], y[0], test_y, test_y, scales[0] * scales[12]), ke
 
 # %%
 SETUP = bird_setup(study)
-train_set, test_set = SETUP.load()
 
 
 @dataclass(frozen=True)
@@ -184,17 +183,19 @@ class Run:
     setup: BirdSetup = SETUP
 
 
-def network(run: Run) -> AlphaNet:
+def network(run: Run, classes: int = 20) -> AlphaNet:
     head = {"alpha": run.alpha, "dim": run.dim, "norm": run.norm, "seed": run.seed}
-    return AlphaNet(FrozenBackbone(run.setup.backbone), 512, len(train_set.class_names), **head)
+    return AlphaNet(FrozenBackbone(run.setup.backbone), 512, classes, **head)
 
 
 @lru_cache(maxsize=1)  # each one holds all its descriptors
 def fitted(run: Run) -> Explainer:
-    net = network(run).to(study.device).requires_grad_(False)
+    net = network(run, len(train_set.class_names)).to(study.device).requires_grad_(False)
     return Explainer.fit(net, train_set, class_names=train_set.class_names, progress=False)
 
 
+# %% tags=["photos"]
+train_set, test_set = SETUP.load()
 explainer, first_photo = fitted(Run()), test_set[0][0]
 first = explainer.explain(first_photo)
 print(first)
@@ -203,7 +204,7 @@ print(first)
 # Do the shares really add up? We compute every γ of every training photo, and compare their sum
 # with the network's own output.
 
-# %%
+# %% tags=["photos"]
 indices = progress(range(len(train_set)), description="every pair")
 gammas = (explainer.gamma(first_photo, k).double() for k in indices)
 total, magnitude, count = sum(torch.tensor([g.sum(), g.abs().sum(), g.numel()]) for g in gammas)
@@ -224,7 +225,7 @@ say(
 # changing the total. The **specific** influence $\beta_{kc} \langle z_k - \bar z, \tilde z \rangle$
 # is what we rank by, among the images that support the class.
 
-# %%
+# %% tags=["photos"]
 assert_close(first.specific.sum(), first.influence.sum(), atol=1e-5 * magnitude.item(), rtol=0)
 
 # %% [markdown]
@@ -290,7 +291,7 @@ show_table(study, pd.DataFrame(summary).T.rename_axis("α"), "alpha_influence_ac
 #
 # The whole method, on the right decision whose top match has the largest share.
 
-# %%
+# %% tags=["photos"]
 clearest = test_set[bilinear[bilinear.right].share.idxmax()][0]
 (feature_map,) = explainer.net.features(clearest[None].to(study.device))
 active = feature_map[0].mean((1, 2)).topk(24).indices
@@ -313,7 +314,7 @@ show_figure(study, fig1, "alpha_fig1", f"{SETUP.describe()} Explained at α=2.",
 # So as not to pick the prettiest, we sort the right decisions by confidence and draw those at the
 # quartiles. Below them are the wrong decisions, by the same rule.
 
-# %%
+# %% tags=["photos"]
 fig2, panels = style.subfigures(2, 2, size=(12.6, 15))
 for row, right in zip(panels, (True, False), strict=True):
     ranked = bilinear[bilinear.right == right].confidence.sort_values(kind="stable").index
@@ -332,7 +333,7 @@ show_figure(study, fig2, "alpha_fig2", f"{SETUP.describe()} α=2.", photo=True)
 # than* the runner-up. Here they are for the least confident decision, with heat maps of γ. In the
 # second, a photo of a third class can count too, if it lowers the rival more than the winner.
 
-# %%
+# %% tags=["photos"]
 doubtful = test_set[bilinear.confidence.idxmin()][0]
 runner_up = int(explainer.explain(doubtful, top=0).logits.topk(2).indices[1])
 contrast_figure, (left, right_panel) = style.subfigures(1, 2, size=(12.6, 7.6))
@@ -415,7 +416,7 @@ show_table(study, agreement.rename_axis("order"), "alpha_compact_matches")
 # photo with the median growth, among those that both models get right, and then measure all of
 # them.
 
-# %%
+# %% tags=["photos"]
 growth = (by_alpha[3].share - by_alpha[1].share)[by_alpha[1].right & by_alpha[3].right]
 median_photo = test_set[growth.sort_values(kind="stable").index[len(growth) // 2]][0]
 fig7, halves = style.subfigures(1, 2, size=(12.6, 7.6))

@@ -131,6 +131,8 @@ def masks_of(birds: Any, index: int) -> Tensor:
 BIRDS = study.pick(
     quick=Task("drawn", 96), standard=Task("cub-20", 448, (30, 10)), paper=Task("cub", 448)
 )
+
+# %% tags=["photos"]
 shown_birds = BIRDS.load()[1]
 TINTS = torch.tensor([style.RED, style.YELLOW, style.SKY])
 

@@ -319,7 +319,7 @@ OTHERS = [name for name in reversed(TASKS) if name != "birds"]
 PHOTO_SETS = " ".join(f"{name.capitalize()}: {TASKS[name].describe()}." for name in OTHERS)
 TITLE = {"weight": "bold", "fontsize": 12, "parse_math": False}
 
-# %%
+# %% tags=["photos"]
 fig2, grid = style.subfigures(len(OTHERS), 2, size=(12.6, 7.5 * len(OTHERS)))
 for pair, name in zip(grid.reshape(-1, 2), OTHERS, strict=True):
     explainer = explainer_for(name, 2.0)
@@ -331,7 +331,7 @@ for pair, name in zip(grid.reshape(-1, 2), OTHERS, strict=True):
             panel.suptitle(f"{e.title}\n({truth})", **TITLE)
 show_figure(study, fig2, "alpha_fig2_other_sets", f"{PHOTO_SETS} {MODEL} α=2.", photo=True)
 
-# %%
+# %% tags=["photos"]
 fig7, rows_of_two = style.subfigures(len(OTHERS), 2, size=(12.6, 7.5 * len(OTHERS)))
 for pair, name in zip(rows_of_two.reshape(-1, 2), OTHERS, strict=True):
     for panel, alpha in zip(pair, (1.0, 3.0), strict=True):

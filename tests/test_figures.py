@@ -1,5 +1,9 @@
 """Every figure and table of the two papers has a committed counterpart."""
 
+import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -14,6 +18,12 @@ PICTURES = [
     *("alpha_fig2_other_sets", "alpha_fig7_other_sets"),
 ]
 TABLES = ["sorted_table1", "sorted_table2_mnist", "sorted_table2_cifar", "alpha_table1"]
+PHOTOS = {
+    *("alpha_fig1", "alpha_fig2", "alpha_fig4", "alpha_fig7", "alpha_fig10", "alpha_contrast"),
+    *("alpha_fig2_other_sets", "alpha_fig7_other_sets", "alpha_part_masks", "alpha_tour"),
+    *("faithfulness_mark", "explorer"),
+    *(f"your_images_{each}" for each in ("alpha", "confusion", "mistakes", "suspects")),
+}
 
 
 @pytest.mark.parametrize("name", PICTURES)
@@ -25,3 +35,19 @@ def test_the_figure_exists_and_is_not_blank(name):
 @pytest.mark.parametrize("name", TABLES)
 def test_the_table_has_measurements(name):
     assert pd.read_csv(FIGURES / f"{name}.csv").map(lambda cell: "±" in str(cell)).any(axis=None)
+
+
+def test_all_but_the_photos_redraw_without_data(checkout):
+    for folder in ("notebooks", "data/results", "figures"):
+        shutil.copytree(FIGURES.parent / folder, checkout / folder, dirs_exist_ok=True)
+    command = [sys.executable, "-m", "orderless.lab.redraw"]
+    named = subprocess.check_output(command, text=True).partition("draws them:")[2].split()
+    assert {name.removesuffix(".png") for name in named} == PHOTOS
+    assert [path.name for path in (checkout / "data").iterdir()] == ["results"]
+    for table in FIGURES.glob("*.csv"):  # so the committed ones are up to date
+        assert rounding_aside(checkout / "figures" / table.name) == rounding_aside(table)
+
+
+def rounding_aside(table):
+    """An equation's gap of 1e-16 or so differs between processors."""
+    return re.sub(r"gap: (0e\+00|\de-(0[7-9]|[1-9]\d))", "gap: none", table.read_text("utf-8"))

@@ -17,6 +17,7 @@ from orderless.lab.progress import progress
 from orderless.lab.study import Study, committed_results
 from orderless.lab.training import Job, Row
 
+STORED_ONLY = "ORDERLESS_STORED_ONLY"  # if this variable is set, nothing may train
 JOB_MINUTES = {"local": 30 * 24 * 60, "slurm": 24 * 60}  # SBATCH_TIMELIMIT overrides Slurm's
 
 
@@ -36,6 +37,11 @@ def sweep(
         keyed = {results.run_key(asdict(run), str(network(run))): run for run in runs}
     stored = _finished(study, keyed)
     missing = {key: run for key, run in keyed.items() if key not in stored}
+    if missing and os.environ.get(STORED_ONLY):
+        raise ValueError(
+            f"{len(missing)} runs of the sweep {name!r} are not stored. "
+            f"Train them with: make run PROFILE=standard NB={study.name}"
+        )
     if missing:
         worker = _Worker(study, name, fit)
         with progress(description=name, total=len(missing), unit="run") as bar:
