@@ -18,7 +18,7 @@ def test_importing_loads_nothing_heavy_but_torch():
     assert not heavy & set(loaded.split())
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/alpha.md", "docs/influence.md"])
+@pytest.mark.parametrize("page", ["docs/alpha.md", "docs/influence.md"])
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     text = (Path(__file__).parents[1] / page).read_text("utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

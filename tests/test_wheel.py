@@ -1,0 +1,39 @@
+"""The built wheel, outside the checkout and without the notebooks' dependencies."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PROGRAM = r"""
+import doctest, importlib, pkgutil, re, sys
+from pathlib import Path
+
+extras = "captum ipywidgets IPython joblib jupytext pandas pooch scipy seaborn sklearn transformers"
+sys.modules |= dict.fromkeys(extras.split())  # importing any of them now fails
+import orderless
+
+assert Path(orderless.__file__).is_relative_to(Path.cwd())
+assert Path(orderless.__file__).with_name("py.typed").exists()
+examples = 0
+for module in pkgutil.walk_packages(orderless.__path__, "orderless."):
+    if not re.search(r"\.(lab|explorer|cuda)", module.name):
+        failed, tried = doctest.testmod(importlib.import_module(module.name))
+        assert not failed, module.name
+        examples += tried
+assert examples > 20
+exec(re.search(r"```python\n(.*?)```", Path(sys.argv[1]).read_text("utf-8"), re.DOTALL)[1])
+"""
+
+
+def test_the_readmes_and_the_docstrings_examples_run(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    command = [sys.executable, "-c", PROGRAM, ROOT / "README.md"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "site"}, check=True)
+    assert (tmp_path / "why.png").stat().st_size
