@@ -3,11 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 PROFILE ?= quick
 NB ?=
+DEVICE ?= None
 
 RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON)) -m
 SETUP := $(if $(VENV),$(VENV)/.installed)
 
-.PHONY: run test lab bench rehearse test-browser
+.PHONY: run test figures lab bench rehearse test-browser
 
 run: $(SETUP)
 	$(RUN) orderless.lab.execute --profile "$(PROFILE)" $(NB)
@@ -26,12 +27,16 @@ test-browser: $(SETUP)
 rehearse: $(SETUP)
 	PYTHONPATH=tests/rehearsal $(RUN) rehearse $(NB)
 
+figures: $(SETUP)
+	$(RUN) orderless.lab.redraw
+
 lab: $(SETUP)
 	$(RUN) jupyterlab notebooks
 
 # Stops glibc from handing large blocks back, which charges page faults to operators at random.
 bench: $(SETUP)
-	MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000 $(RUN) orderless.lab.benchmark
+	MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000 \
+	$(RUN) orderless.lab.script notebooks/14_speed.py retrain=True device=$(DEVICE)
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "orderless needs Python 3.11 or later: set PYTHON=")'

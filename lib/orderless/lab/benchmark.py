@@ -1,84 +1,113 @@
-"""Time sorted pooling beside its peers: `make bench`."""
+"""The instruments of the speed notebook: clocks and memory gauges."""
 
+import os
 import random
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
-import pandas as pd
+import psutil
 import torch
-import torch.nn.functional as F
+from joblib.externals.loky import ProcessPoolExecutor
 from torch import Tensor
 
-from orderless import KthMaxPool2d, SortedPool2d
-from orderless.lab.results import device_name
+Call = Callable[[], Any]
+FEWEST_ROUNDS = 3
+SHORT_MS = 100  # a call this short depends on what the one before it left in the caches
 
-SHAPE = (32, 64, 56, 56)
-LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+
+
+def milliseconds(call: Call, device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    call()
+    synchronize()
+    return 1000 * (time.perf_counter() - start)
 
 
 def interleaved(
-    cases: dict[str, Callable[[], Any]], device: torch.device, rounds: int = 40
-) -> dict[str, np.ndarray]:
-    """Milliseconds per call. Cases take turns, so that a busy moment hits all of them alike."""
+    cases: dict[str, Call], device: torch.device, rounds: int, seconds: float
+) -> dict[str, dict[str, float]]:
+    """Each case's median `ms` per call, between its quartiles `low` and `high`, over `n` calls.
+
+    Cases take turns in random order, so that a busy moment hits all alike. A slow one gets fewer
+    than `rounds` turns, to stay near `seconds` in all.
+    """
+    first = {name: milliseconds(call, device) for name, call in cases.items()}  # may compile
     times: dict[str, list[float]] = {name: [] for name in cases}
-    shuffler, synchronize = random.Random(0), torch.get_device_module(device).synchronize
-    for _ in range(rounds):
+    shuffler = random.Random(0)
+    for number in range(1, rounds + 1):
         for name in shuffler.sample(list(cases), len(cases)):
-            cases[name]()  # warms the caches and the allocator for this case
-            synchronize()
-            start = time.perf_counter()
-            cases[name]()
-            synchronize()
-            times[name].append(1000 * (time.perf_counter() - start))
-    return {name: np.array(values) for name, values in times.items()}
+            own = times[name]
+            usual = min([first[name], *own])
+            due = max(FEWEST_ROUNDS, 1000 * seconds / usual) * number / rounds
+            if len(own) < due:
+                if usual < SHORT_MS:
+                    cases[name]()
+                own.append(milliseconds(cases[name], device))
+    return {name: quartiles(own) for name, own in times.items()}
 
 
-def unfold_topk(x: Tensor, weights: Tensor) -> Tensor:
-    windows = x.unfold(2, 3, 2).unfold(3, 3, 2).flatten(-2)
-    return (windows.topk(weights.shape[1]).values * weights[:, None, None]).sum(-1)
+def quartiles(times: list[float]) -> dict[str, float]:
+    low, median, high = (float(f"{each:.4g}") for each in np.percentile(times, [25, 50, 75]))
+    return {"ms": median, "low": low, "high": high, "n": len(times)}
 
 
-def rank_pooling(device: torch.device) -> Iterator[dict[str, Any]]:
-    sorted_pool = SortedPool2d(SHAPE[1], 3, 2, ranks=4, device=device)
-    pools: dict[str, Callable[[Tensor], Tensor]] = {
-        "max_pool2d": partial(F.max_pool2d, kernel_size=3, stride=2),
-        "sorted, K=4": sorted_pool,
-        "k-th max, k=4": KthMaxPool2d(3, 2, k=4),
-        "unfold + topk": lambda x: unfold_topk(x, sorted_pool.weights),
+def peak_megabytes(call: Call, device: torch.device) -> float:
+    """The most that torch's allocator holds during a call, beyond what it held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return float(np.cumsum([0, *changes]).max()) / 1e6
+
+
+def kept_megabytes(forward: Call) -> float:
+    """What a forward pass saves for its backward pass."""
+    kept = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    return sum(kept.values()) / 1e6
+
+
+def operator_milliseconds(call: Call, device: torch.device, calls: int) -> dict[str, float]:
+    """The time per call that torch's profiler finds in each operator itself."""
+    on_gpu = device.type == "cuda"
+    with torch.autograd.profiler.profile(use_device="cuda" if on_gpu else None) as profile:
+        for _ in range(calls):
+            call()
+    return {
+        event.key: (event.self_device_time_total if on_gpu else event.self_cpu_time_total)
+        / (1000 * calls)
+        for event in profile.key_averages()
     }
 
-    def step(pool: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> None:
-        torch.autograd.grad(pool(x), [x, sorted_pool.logits], grad, allow_unused=True)
 
-    for layout, memory_format in LAYOUTS.items():
-        x = torch.randn(SHAPE, device=device).contiguous(memory_format=memory_format)
-        torch.testing.assert_close(sorted_pool(x), pools["unfold + topk"](x))
-        grad = torch.randn_like(sorted_pool(x.requires_grad_()))
-        times = interleaved({n: partial(step, pool, x, grad) for n, pool in pools.items()}, device)
-        for name, own in times.items():
-            low, median, high = np.percentile(own, [25, 50, 75])
-            yield {
-                "layout": layout,
-                "operator": name,
-                "median ms": round(median, 2),
-                "quartiles": f"{low:.2f} to {high:.2f}",
-                "time / max_pool2d": round(median / np.median(times["max_pool2d"]), 2),
-                "speed / topk": round(np.median(times["unfold + topk"]) / median, 1),
-            }
+def in_new_process(call: Call) -> tuple[Any, float]:
+    """A call's result, and the most gibibytes that its process was seen to hold."""
+    with ProcessPoolExecutor(1) as worker:
+        return worker.submit(_watched, call, torch.get_num_threads()).result()
 
 
-def main() -> None:
-    torch.manual_seed(0)
-    for device in map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]):
-        print(
-            f"\n{device_name(device)}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-            f"\nForward plus backward, float32 {SHAPE}, 3×3 windows at stride 2"
-        )
-        print(pd.DataFrame(rank_pooling(device)).to_string(index=False))
-
-
-if __name__ == "__main__":
-    main()
+def _watched(call: Call, threads: int) -> tuple[Any, float]:
+    process, most = psutil.Process(), 0
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,)) as worker:
+        future = worker.submit(call)
+        while wait([future], timeout=0.05).not_done:
+            most = max(most, process.memory_info().rss)
+    return future.result(), most / 2**30

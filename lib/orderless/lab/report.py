@@ -24,10 +24,14 @@ def say(markdown: str) -> None:
 def show_table(study: Study, table: pd.DataFrame, name: str | None = None) -> None:
     """Show a table and, if it has a name, save it beside the figures."""
     if name:
-        with replacing(study.figures / f"{name}.csv") as partial:
-            table.to_csv(partial, lineterminator="\n")
+        save_table(study, table, name)
     page = table.to_html(border=0, classes=["tex2jax_ignore", "mathjax_ignore"])  # `$` stays `$`
     _display({"text/html": page, "text/plain": table.to_string()})
+
+
+def save_table(study: Study, table: pd.DataFrame, name: str) -> None:
+    with replacing(study.figures / f"{name}.csv") as partial:
+        table.to_csv(partial, lineterminator="\n")
 
 
 def save_text_table(table: pd.DataFrame, path: Path) -> None:

@@ -18,6 +18,8 @@ COLOURS = {
     "k=2": ORANGE,
     "k=3": GREEN,
     "k=4": RED,
+    "max_pool2d": ORANGE,
+    "k-th max": RED,
     "sorted": BLUE,
     "sorted, exponential": SKY,
     "sorted, frozen": BROWN,
@@ -41,6 +43,8 @@ COLOURS = {
     "exact γ, five photos": BLUE,
     "Eq. 4": ORANGE,
     "Eq. 4, five photos": ORANGE,
+    "full": GREEN,
+    "compact": SKY,
     "root first": BLUE,
     "root after sketch": ORANGE,
 }
