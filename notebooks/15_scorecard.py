@@ -396,12 +396,23 @@ record("Alpha Table 1", says, "nothing", "", Source(TUNED.notebook, ""), "")
 # %%
 learned = pd.concat([tuned, TUNED.runs("starts")]).query("method == 'α-pooling' and epoch == 5")
 ends, PATHS = learned.pivot_table("alpha", "name", "start"), (TUNED, "alpha_fine_tuning_alpha.png")
-says, what = "α is learned, wherever it starts", "the gap left between starts 1 apart"
+says, what = "α is learned, wherever it starts (fine-tuning)", "the gap left between starts 1 apart"
 claim("Alpha, section 6", says, what, estimate(ends[2.5] - ends[1.5]), "lower", *PATHS, bound=0.25)
 found = estimate((learned.query("name != 'actions' and start == 1.5").alpha - 2).abs())
 says, what = "On birds and aircraft it ends near 2", "its distance from 2, starting at 1.5"
 claim("Alpha, section 5", says, what, found, "lower", *PATHS, bound=0.25)
 
+LEARNING = Source("05_alpha_pooling", f"{BIRDS}, 3 seeds")
+frozen = LEARNING.runs("learning").query("epoch == 8")
+met = frozen.pivot_table("alpha", "seed", "start")
+says, what = (
+    "α is learned, wherever it starts (frozen backbone)",
+    "the gap left between starts of 2 and 3",
+)
+found, where = estimate(met[3] - met[2]), (LEARNING, "alpha_learning.png")
+claim("Alpha, section 6", says, what, found, "lower", *where, bound=0.25)
+
+# %%
 SCRATCH = Source("11_from_scratch", "CIFAR-10, a small VGG-M, clipped gradient, one seed")
 scratch, FIG = SCRATCH.runs("main"), (SCRATCH, "alpha_fig5.png")
 for says, found in [
@@ -418,18 +429,18 @@ claim("Alpha Fig. 5", "It costs little more", what, found, "lower", *FIG, bound=
 # "Stable" is a claim about every run, so it has no interval. We ask that α stay between 0.5 and 4.
 
 # %%
-LEARNING = Source("05_alpha_pooling", "Every run that learns α, in notebooks 05, 10 and 11")
+EVERY = LEARNING._replace(scale="Every run that learns α, in notebooks 05, 10 and 11")
 unclipped = SCRATCH.runs("unclipped")
 from_scratch = [
     each.query("method == 'α-pooling' and epoch == 20") for each in (scratch, unclipped)
 ]
-final = pd.concat([LEARNING.runs("learning").query("epoch == 8"), learned, *from_scratch]).alpha
+final = pd.concat([frozen, learned, *from_scratch]).alpha
 strayed = final[~final.between(0.5, 4)]
 found = (
     f"{len(strayed)} of {len(final)} runs end outside: {', '.join(map('{:.2f}'.format, strayed))}"
 )
 outcome = "not reproduced" if len(strayed) else "reproduced"
-record("Alpha, section 3", "Learning α is stable", found, outcome, LEARNING, "alpha_learning.png")
+record("Alpha, section 3", "Learning α is stable", found, outcome, EVERY, "alpha_learning.png")
 
 # %% [markdown]
 # ## The scorecard
@@ -489,8 +500,8 @@ say(
     "- **Always try a plain mean too.** On all of Stanford 40, α-pooling minus the mean was "
     f"{lead(whole, 'mean'):+}. After fine-tuning it was {', '.join(over_mean)}.\n"
     "- **Do not count on training to find α.** Starts that lay 1 apart ended "
-    f"{(ends[2.5] - ends[1.5]).mean():.2f} apart after five epochs. From scratch, clip the "
-    f"gradient: without that, α ran to {unclipped.alpha.max():.0f}."
+    f"{(ends[2.5] - ends[1.5]).mean():.2f} apart after five epochs of fine-tuning. From "
+    f"scratch, clip the gradient: without that, α ran to {unclipped.alpha.max():.0f}."
 )
 
 # %% [markdown]

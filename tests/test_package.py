@@ -18,6 +18,17 @@ def test_importing_loads_nothing_heavy_but_torch():
     assert not heavy & set(loaded.split())
 
 
+@pytest.mark.parametrize(
+    ("package", "below"),
+    [("rank", ""), ("alpha", ""), ("influence", "alpha"), ("folder", "alpha influence")],
+)
+def test_imports_run_one_way(package, below):
+    folder = Path(orderless.__file__).parent / package
+    source = "".join(path.read_text("utf-8") for path in folder.glob("*.py"))
+    named = re.findall(r"(?:from|import) orderless\.(rank|alpha|influence|folder|lab)", source)
+    assert {*named} == {package, *below.split()}
+
+
 @pytest.mark.parametrize("page", ["docs/alpha.md", "docs/influence.md"])
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     text = (Path(__file__).parents[1] / page).read_text("utf-8")

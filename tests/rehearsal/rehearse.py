@@ -69,6 +69,8 @@ def main(names):
 
     patterns = [f"{name}*.py" for name in names or ["[0-9]"]]
     sources = [path for each in patterns for path in sorted((ROOT / "notebooks").glob(each))]
+    if not names:  # its paper profile is its standard one, which `make bench` runs
+        sources.remove(ROOT / "notebooks/14_speed.py")
     if not sources:
         sys.exit(f"no notebook starts with {' or '.join(names)}")
     for source in sources:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from orderless.lab.birds import DESCRIPTIONS as BIRDS
 from orderless.lab.cub import Cub
 from orderless.lab.drawn_birds import DrawnBirds
 from orderless.lab.folders import imagenet, scenes15
@@ -20,6 +19,7 @@ TWENTY_VARIANTS = (
     *("CRJ-200", "CRJ-700", "DC-3", "DHC-8-100", "E-170", "EMB-120", "ERJ 135"),
     *("Embraer Legacy 600", "Falcon 2000", "Falcon 900", "Fokker 100", "MD-80"),
 )
+CUB = "CUB-200-2011 (Wah, Branson, Welinder, Perona, Belongie)"
 ACTIONS, AIRCRAFT = "Stanford 40 (Yao et al.)", "FGVC-Aircraft (Maji et al.)"
 
 
@@ -33,8 +33,8 @@ def _drawn(size: int, cue: str) -> tuple[DrawnBirds, DrawnBirds]:
 
 
 SETS: dict[str, tuple[str, Callable[[int], Any]]] = {
-    "cub": (BIRDS["cub"], _cub),
-    "cub-20": (BIRDS["cub-20"], partial(_cub, classes=range(1, 21))),
+    "cub": (CUB, _cub),
+    "cub-20": (f"{CUB}, classes 1–20", partial(_cub, classes=range(1, 21))),
     "actions": (ACTIONS, stanford40),
     "actions-10": (f"{ACTIONS}, 10 classes", partial(stanford40, classes=TEN_ACTIONS)),
     "aircraft": (AIRCRAFT, aircraft),
