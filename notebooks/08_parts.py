@@ -15,10 +15,13 @@
 # from the background to the head. We check the tool on drawn birds, where we know the answer, and
 # then repeat their Figs 3, 8 and 9 with **ResNets in place of VGGs**.
 #
-# ANSWER
+# In short: a larger α moves much of the weight from the background to the head, as in the paper.
+# Our deeper backbone does the opposite. Two epochs of fine-tuning change little, and the two
+# measures disagree on its direction.
 #
 # With the stored results this notebook takes about a minute, and its first figure needs the data
-# set. Measuring everything again takes about TIME on one core; each sweep prints its own time.
+# set. Measuring everything again takes about 25 minutes on one core; each sweep prints its own
+# time.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
