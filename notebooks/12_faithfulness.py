@@ -639,6 +639,36 @@ show_table(study, pd.DataFrame(found).T.rename_axis("top match"), "faithfulness_
 # The row for Eq. 4 has the top photo by specific influence, and that formula's regions. The
 # intervals are Wilson's, over the turned decisions.
 #
+# We added one more measurement after seeing that table. A single photo's strongest pair may be
+# something that all birds share, such as a head, which other classes' photos cancel. If so, the
+# mark should stand out once γ is summed over the whole training set, as `evidence` does.
+
+
+# %%
+def look_further(run: Run, job: Job) -> list[Row]:
+    (photos, test, target), rows = planted(run), []
+    explainer = explainer_of(run, job.device, photos, removal.l2.iloc[0])
+    for q in turned[turned.seed == run.seed].photo.astype(int):
+        e = explainer.explain(test[q][0], target=target)
+        both_ends = [
+            photos.hit(m.index, np.divide(m.train_box, run.task.size))
+            and test.hit(q, np.divide(m.test_box, run.task.size))
+            for m in e.matches
+        ]
+        covered = coverage(test.mask(q)[None].float(), e.grids, e.cell_offset)[0]
+        peak = int(explainer.evidence(e.image, target=target).argmax())
+        rows.append({"any": any(both_ends), "peak": bool(covered[peak] > 0)})
+    return rows
+
+
+further = sweep(study, "further", mark_runs, network, look_further)
+say(
+    f"One of the five matches has the mark at both ends in {proportion(further.get('any', []))} "
+    "percent of the turned decisions. The test location with the most summed evidence overlaps "
+    f"the mark in {proportion(further.get('peak', []))} percent."
+)
+
+# %% [markdown]
 # ## What it costs
 #
 # We time each method's set-up, and then single queries from the descriptor to all scores. The

@@ -191,6 +191,19 @@ def test_the_thread_count_is_honoured_and_changes_nothing(monkeypatch, set_threa
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 
 
+def test_a_new_size_or_layout_compiles_nothing():
+    def compiled_after(*shape, layout=torch.contiguous_format):
+        output_and_gradients(
+            SortedPool2d(shape[1], 3, 2), torch.rand(shape).to(memory_format=layout)
+        )
+        return [*cpu_kernels.forward.signatures, *cpu_kernels.backward.signatures]
+
+    first = compiled_after(2, 16, 8, 8)
+    assert first
+    assert compiled_after(1, 1, 3, 3) == compiled_after(7, 37, 45, 51) == first
+    assert compiled_after(3, 32, 9, 9, layout=torch.channels_last) == first
+
+
 def test_an_error_on_any_thread_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         threads.run_on_threads(lambda: 1 / 0, 2)
