@@ -13,10 +13,12 @@
 # two fully connected layers. In their Fig. 5 it learns faster, ends 1.1 points higher, and costs
 # little more. We repeat that with a small network on CIFAR-10, which **stands in for ImageNet**.
 #
-# ANSWER
+# In short: it can, but it gains nothing here. With a clipped gradient the three heads end within
+# half a point of each other, and we cannot tell which learns faster. With the paper's recipe as it
+# stands, both pooling heads are unstable, and α-pooling ends 16 points behind. We ran one seed.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about TIME on one core; each sweep prints its own time.
+# again takes about 50 minutes on one core; each sweep prints its own time.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -354,7 +356,8 @@ else:
 # alone**. They leave out the luck of training, which is largest early on.
 
 # %%
-faster = lead(main[main.epoch <= EARLY], "α-pooling")
+early = main[main.epoch <= 2 * EARLY].pivot_table("accuracy", "epoch", "method")
+faster = estimate(early["α-pooling"] - early["fully connected"])
 higher, over_bilinear = lead(main, "α-pooling"), lead(main, "α-pooling", "bilinear")
 learned = estimate(pooled.query("method == 'α-pooling' and epoch == epoch.max()").alpha)
 say(
@@ -363,7 +366,8 @@ say(
     f"- **And above bilinear pooling:** {verdict(over_bilinear, 'higher')}, at {over_bilinear:+} "
     f"points. α ends at {learned:.2f}.\n"
     f"- **It learns faster:** {verdict(faster, 'higher')}. After epoch {EARLY} its "
-    f"accuracy differs from theirs by {faster:+} points.\n"
+    f"accuracy differs from theirs by {lead(main[main.epoch <= EARLY], 'α-pooling'):+} points, but "
+    f"the curves are noisy, so we judge the mean over the first {len(early)} epochs: {faster:+}.\n"
     f"- **Its cost:** a step takes {step_ms['α-pooling'] / step_ms['fully connected']:.2f} times "
     f"as long (medians of {ROUNDS} rounds on {timings.device[0]}), with "
     f"{sizes['α-pooling'] / sizes['fully connected']:.0%} of the parameters."

@@ -105,6 +105,7 @@ def described(net: AlphaNet, photos: Any) -> Tensor:
     return torch.cat([net.describe(net.features(x[None].to(device))) for x, _ in photos]).cpu()
 
 
+# %%
 class Model(NamedTuple):
     basis: Tensor  # (8192, N): `descriptors @ basis` are coordinates
     z: Tensor  # the training photos', (N, N)
@@ -257,6 +258,7 @@ def for_captum(model: Model) -> tuple[nn.Module, dict[str, Tensor], dict[str, An
     return layer, {"0.weight": model.dual.weight, "0.bias": model.dual.bias}, shared
 
 
+# %%
 def tracin(model: Model, run: Run) -> Method:
     (layer, optimum, shared), checkpoints = for_captum(model), []
     groups = [{"params": layer[0].weight, "weight_decay": model.dual.l2}, {"params": layer[0].bias}]
@@ -333,6 +335,7 @@ def random_half(labels: Tensor) -> Tensor:
             return half
 
 
+# %%
 def remove_and_refit(run: Run, job: Job) -> list[Row]:
     model, unseen, decided = fitted(run.task, run.backbone, job.device)
     everyone, whole = torch.arange(len(model.z)), model.dual.logits(unseen)
@@ -410,6 +413,7 @@ class Head(nn.Module):
         return self.net.classify(self.net.describe(self.map(features)))
 
 
+# %%
 def location_rankings(explainer: Explainer) -> dict[str, Callable[[Tensor, int], Tensor]]:
     """Functions from an image and a class to a score for each location."""
     net, head = explainer.net, Head(explainer.net)
@@ -610,6 +614,7 @@ def plant_and_find(run: Run, job: Job) -> list[Row]:
     ]
 
 
+# %%
 mark_runs = [Run("mark", seed) for seed in range(MARKED_CLASSES)]
 marks = sweep(study, "marks", mark_runs, network, plant_and_find)
 RULES = ["marked photo", "boxes", "cells"]

@@ -23,13 +23,14 @@ profile = "standard"  # "quick", "standard" or "paper"
 device = None  # None: CUDA if present
 retrain = False  # True measures this machine
 threads = None  # None: as many as torch uses
-machine = None  # whose stored results to show; None: the first
+machine = None  # whose stored results to show; None: those behind the figures
 
 # %%
 import copy
 import itertools
 import json
 import math
+import os
 import subprocess
 import sys
 import warnings
@@ -48,6 +49,7 @@ from matplotlib.axes import Axes
 from sklearn.datasets import load_sample_images
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 from torch.testing import assert_close
 
@@ -70,21 +72,27 @@ study = Study("14_speed", profile, device, retrain, threads=cores)
 #
 # Rivals are warmed up, and then take turns in random order within one run. We report medians and
 # quartiles. Peak memory is what torch's allocator holds, without the few megabytes of tiles that
-# our CPU kernels use. Results are stored for each machine. You see the first one stored, or your
-# own if you set `retrain`, or any that you name as `machine`.
+# our CPU kernels use. `make bench` tells glibc to keep freed blocks, since page faults otherwise
+# land on one operator or another at random. Runs without that setting are marked.
+#
+# Results are stored for each machine. You see those behind the committed figures, or your own if
+# you set `retrain`, or any that you name as `machine`.
 
 # %%
 ON_GPU = study.device.type == "cuda"
 HERE = device_name(study.device) + ("" if ON_GPU else f", {study.threads} threads")
-stored = [*dict.fromkeys(committed_runs(study.name, "large_input", profile).get("machine", []))]
+HERE += "" if ON_GPU or "MALLOC_TRIM_THRESHOLD_" in os.environ else ", default allocator"
+PICTURED = "Intel Xeon 2.80GHz, 2 threads"
+stored = sorted({*committed_runs(study.name, "large_input", profile).get("machine", [])})
 if machine and machine not in stored:
     raise ValueError(f"machine={machine!r} is not one of {stored}")
-MACHINE = HERE if study.retrain or profile == "quick" or not stored else machine or stored[0]
-if stored and stored[0] != MACHINE:  # the committed figures are the first machine's
+MACHINE = HERE if study.retrain or profile == "quick" or not stored else machine or PICTURED
+if MACHINE != PICTURED:
     study.figures = study.scratch / "figures"
 ROUNDS, SECONDS = study.pick(quick=(3, 0.01), standard=(40, 2.0), paper=(40, 2.0))
 
 
+# %%
 @dataclass(frozen=True)
 class Run:
     work: str
@@ -354,6 +362,7 @@ NETS = {
 }
 
 
+# %%
 def steps_of(name: str, layout: str, device: torch.device) -> dict[str, Call]:
     build, shape = NETS[name]
     order = torch.channels_last if layout == "channels-last" else torch.contiguous_format
@@ -376,15 +385,18 @@ def steps_of(name: str, layout: str, device: torch.device) -> dict[str, Call]:
 
 
 def training_step(device: torch.device, name: str, layout: str) -> list[Row]:
-    return raced(steps_of(name, layout, device), device, 8 * SECONDS)
+    rows = raced(steps_of(name, layout, device), device, 8 * SECONDS)
+    return [row | {"batch": NETS[name][1][0]} for row in rows]
 
 
 steps = measured(
     training_step, itertools.product(sized(["MNIST net"], NETS), LAYOUTS), "net layout"
 )
-step_ms = by_method(steps, "net layout")
+step_ms = by_method(steps, "net batch layout")
 step_over_max = step_ms[OURS].div(step_ms["max"], axis=0)
-spreads = steps.assign(ms=with_spread(steps)).set_index(["net", "layout", "method"]).ms.unstack()
+spreads = (
+    steps.assign(ms=with_spread(steps)).set_index([*step_ms.index.names, "method"]).ms.unstack()
+)
 columns = {"ms (quartiles)": spreads.reindex_like(step_ms), "time / max": step_over_max.round(2)}
 show_table(study, pd.concat(columns, axis=1), "speed_training_step")
 
@@ -451,13 +463,15 @@ show_figure(study, alpha_figure, "speed_alpha_pooling", f"{MACHINE}. {about}")
 #
 # Explaining a photo by its top five matches takes six passes of the backbone, one for the photo and
 # five for the matches. That is the limit. The rest costs more as more features fire, so we use real
-# pictures: random crops of scikit-learn's two sample photos.
+# pictures: random crops of scikit-learn's two sample photos. We train on 20 of them;
+# [Growth](#Growth) shows what a larger training set adds.
 
 # %%
 SIDE = sized(64, 448)
 
 
-def explanation(device: torch.device, dim: int | None) -> list[Row]:
+def explanation(device: torch.device, descriptor: str) -> list[Row]:
+    dim = None if descriptor == "full" else sized(256, 8192)
     photos = [torch.tensor(each).permute(2, 0, 1) / 255 for each in load_sample_images().images]
     crop = torchvision.transforms.RandomResizedCrop(SIDE, scale=(0.3, 1))
     (image, _), *train_set = [(crop(photos[k % 2]).clamp(0, 1), k % 2) for k in range(21)]
@@ -475,13 +489,10 @@ def explanation(device: torch.device, dim: int | None) -> list[Row]:
     )
 
 
-explained = measured(explanation, sized([(256,)], [(None,), (8192,)]), "dim").fillna(
-    {"dim": "full"}
-)
-explain_ms = by_method(explained.astype({"dim": str}), "dim")
-show_table(
-    study, explained.assign(ms=with_spread(explained)).set_index(["dim", "method"])[["ms", "peak"]]
-)
+explained = measured(explanation, sized([("sketched",)], [("full",), ("sketched",)]), "descriptor")
+explain_ms = by_method(explained, "descriptor")
+shown = explained.assign(ms=with_spread(explained)).set_index(["descriptor", "method"])
+show_table(study, shown[["ms", "peak"]].rename(columns={"peak": "peak (MB)"}))
 
 # %% [markdown]
 # ## The last layer
@@ -489,7 +500,8 @@ show_table(
 # We fit synthetic descriptors that are built like real ones: unit length, a large common part, and
 # class means hidden in noise with a falling spectrum. scikit-learn's default solver gets the same
 # objective in float64. It cannot be told to stop at a loss, so we tighten its tolerance tenfold
-# until it comes within a millionth of ours, and count only that last fit. Each fit is timed once.
+# until it comes within a millionth of ours or runs for 2,000 steps, and count only that last fit.
+# Each fit is timed once. scikit-learn stays on the CPU, whatever the device.
 
 
 # %%
@@ -514,11 +526,14 @@ def last_layer(device: torch.device, count: int, size: int, classes: int, l2: fl
     rows = [{"method": "fit_dual", "ms": ms, "loss": loss(fits[0].weight, fits[0].bias)}]
     for power in range(5, 12):
         theirs = LogisticRegression(C=1 / (l2 * count), tol=10.0**-power, max_iter=2000)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with (
+            warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+            threadpool_limits(study.threads),
+        ):
             ms = milliseconds(partial(theirs.fit, z.double().numpy(), labels.numpy()), device)
         reached = loss(*map(torch.from_numpy, (theirs.coef_, theirs.intercept_)))
         rows.append({"method": f"scikit-learn, tol=1e-{power}", "ms": ms, "loss": reached})
-        if reached <= (1 + 1e-6) * rows[0]["loss"]:
+        if reached <= (1 + 1e-6) * rows[0]["loss"] or theirs.n_iter_[0] == theirs.max_iter:
             break
     return rows
 
@@ -623,7 +638,8 @@ def explainer_growth(device: torch.device, count: int, dim: int) -> list[Row]:
         assert made[0].converged
         explain = {"explain": partial(made[0].explain, images[count][0])}
         ms = benchmark.interleaved(explain, device, 10, 1)["explain"]["ms"]
-        return {"fit (s)": seconds, "explain (ms)": ms}
+        on_gpu = {"GPU (GiB)": torch.cuda.max_memory_allocated(device) / 2**30} if ON_GPU else {}
+        return {"fit (s)": seconds, "explain (ms)": ms, **on_gpu}
 
     row, resident = benchmark.in_new_process(work)
     return [row | {"descriptors (GiB)": 4 * count * dim / 2**30, "process (GiB)": resident}]
@@ -648,7 +664,11 @@ def profile_of(device: torch.device, work: str) -> list[Row]:
     call = (calls | {"full α-pooling": both_ways(full, x, full[0].alpha)})[work]
     call()
     spent = pd.Series(benchmark.operator_milliseconds(call, device, ROUNDS))
-    kinds = {"pooling": "(?i)pool|softmax", "matrix products": "bmm|conv", "Adam": "(?i)adam"}
+    kinds = {
+        "pooling": "(?i)pool|(?<!log_)(?<!log)softmax",
+        "matrix products": "mm$|conv",
+        "Adam": "(?i)adam",
+    }
     kind = np.select([spent.index.str.contains(each) for each in kinds.values()], [*kinds], "rest")
     return [{"method": name, "ms": round(ms, 3)} for name, ms in spent.groupby(kind).sum().items()]
 
@@ -660,7 +680,8 @@ show_table(study, spent.round(2).rename_axis(index="ms per call", columns=None),
 # %% [markdown]
 # ## The targets
 #
-# A target is met only if its worst case meets it.
+# A target is met only if its worst case meets it. The rank pooling rows are for the large input,
+# unless they say otherwise.
 
 # %%
 gpu, (narrow, wide) = large.on.iloc[0] == "cuda", alpha_ms.index
@@ -695,7 +716,7 @@ over_fft, peak_over_fft = (
     each.compact / each["FFT per location"] for each in (alpha_ms, alpha_peak)
 )
 target(
-    "α-pooling and root: time / three products",
+    f"α-pooling and root, D={narrow}: time / three products",
     (alpha_ms.full / alpha_ms["three products"])[narrow],
     1.5,
 )
@@ -705,7 +726,9 @@ for channels, time_share, memory_share in [(narrow, 0.1, 0.2), (wide, 1, 0.5)]:
 target("explain: time / six passes", explain_ms.explain / explain_ms["six passes"], 2)
 target("last layer: time / scikit-learn", fits.ms.iloc[0] / fits.ms.iloc[-1], 0.5)
 target(
-    f"Explainer of {explainers.index[-1]:,} images: GiB", explainers["process (GiB)"].iloc[-1], 8
+    f"Explainer of {explainers.index[-1]:,} images: GiB",
+    explainers.filter(like="GiB").iloc[-1].max(),
+    8,
 )
 target("import orderless, after torch: seconds", starts.ms["import orderless"] / 1000, 0.3)
 target("first pooling call: seconds", starts.ms["first call"] / 1000, 1.5)

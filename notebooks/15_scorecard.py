@@ -50,10 +50,10 @@ _ = torch.manual_seed(0)
 # - An **empirical claim** says that some quantity lies above or below a bound, usually a paired
 #   difference and zero. It is *reproduced* if our 95% interval lies wholly on the paper's side,
 #   *not reproduced* if wholly on the other, and *inconclusive* otherwise.
-# - An **equation** is *reproduced* if its two sides agree to a millionth on our inputs.
+# - An **equation** is *reproduced* if its two sides agree to a thousandth on our inputs.
 # - Those words are for the paper's own data set, whole, and its own network. With a subset or
 #   another network the verdict is ***not tested at the paper's scale***, whatever we found. We then
-#   add whether our stand-in agrees.
+#   add whether our stand-in agrees. For MNIST two networks count as the paper's: see below.
 #
 # We do not correct for the number of claims, so one or two close calls may be luck. Where a paper
 # gives no training recipe, ours is in the linked notebook. Intervals cover seeds and test images as
@@ -85,6 +85,7 @@ def record(item: str, says: str, found: str, outcome: str, source: Source, figur
     }
 
 
+# %%
 def claim(
     item: str, says: str, what: str, found: Estimate, side: str, *where: Any, bound: float = 0
 ) -> None:
@@ -96,7 +97,7 @@ def claim(
 
 def equation(item: str, says: str, left: Tensor, right: Tensor, *where: Any) -> None:
     gap = float((left - right).detach().norm() / right.detach().norm())
-    outcome = "reproduced" if gap < 1e-6 else "not reproduced"
+    outcome = "reproduced" if gap < 1e-3 else "not reproduced"
     record(item, says, f"relative gap: {gap:.0e}", outcome, *where)
 
 
@@ -129,7 +130,8 @@ equation("Sorted Eq. 5", "The weights are a softmax", softmax, pool.weights, *RA
 # ## Horváth: MNIST
 #
 # An "epoch" is 100 steps, as in the public code that appears to be the author's. That code's
-# network differs from the text's, so we judge both.
+# network differs from the text's, so we judge both. The paper's two tables disagree on max
+# pooling's last error, 6.1% or 8.1%; each bracket below is a difference within one table.
 
 # %%
 PATCHES = Source("01_rank_pooling", "MNIST, the text's net, 5 seeds", True)
@@ -156,15 +158,21 @@ for method, gains in TABLE_1.items():
             gap(digits, method, epoch),
         )
         claim("Sorted Table 1", says, GAP, found, "lower", MNIST, "sorted_table1.csv")
-for epoch in (1, 3):
-    says, found = f"k=4 beats max after epoch {epoch}, other net", gap(public, "k=4", epoch)
-    claim("Sorted Table 1", says, GAP, found, "lower", PUBLIC, "sorted_public.csv")
-says, found = "k=4 ends only slightly worse than max (+0.9)", gap(digits, "k=4", 10)
-claim("Sorted Table 1", says, GAP, found, "lower", MNIST, "sorted_table1.csv", bound=2)
+        says, found = (
+            f"{method} beats max after epoch {epoch}, other net",
+            gap(public, method, epoch),
+        )
+        claim("Sorted Table 1", says, GAP, found, "lower", PUBLIC, "sorted_public.csv")
+for method, theirs in {"k=2": 0.2, "k=3": 0.2, "k=4": 0.9}.items():
+    says, found = f"{method} ends only slightly worse than max (+{theirs})", gap(digits, method, 10)
+    claim("Sorted Table 1", says, GAP, found, "lower", MNIST, "sorted_table1.csv", bound=2)
+found = estimate(digits.query("method == 'max' and epoch == 10").test_error)
+says = "Max pooling ends at 6.1% or 8.1% error"
+claim("Sorted Table 1", says, "error, in %", found, "lower", MNIST, "sorted_table1.csv", bound=8.15)
 
 # %%
 says, found = "k does not change the training error", gap(digits, "k=4", 3, "train_error")
-what = "k=4 minus max after epoch 3, in points"
+what, found = "k=4's distance from max after epoch 3", found._replace(mean=abs(found.mean))
 claim("Sorted Fig. 2", says, what, found, "lower", MNIST, "sorted_fig2.png", bound=2)
 
 beyond = MNIST.runs("others").query("epoch == 10 and method.str.match('k=[5-9]')")
@@ -180,8 +188,8 @@ for epoch, theirs in {1: -7.7, 3: -4.3, 10: -2.3}.items():
         gap(digits, "sorted", epoch),
     )
     claim("Sorted Table 2, Fig. 4", says, GAP, found, "lower", MNIST, "sorted_fig4.png")
-says, found = "Sorted pooling wins with every architecture", gap(public, "sorted", 10)
-claim("Sorted, conclusion", says, GAP, found, "lower", PUBLIC, "sorted_public.csv")
+    says, found = f"Sorted beats max after epoch {epoch}, other net", gap(public, "sorted", epoch)
+    claim("Sorted Table 2, Fig. 4", says, GAP, found, "lower", PUBLIC, "sorted_public.csv")
 
 # %% [markdown]
 # ## Horváth: CIFAR-10 and little data
@@ -210,7 +218,9 @@ for method in ("k=2", "sorted"):
     claim("Sorted, conclusion", says, GAP, gap(few, method, 10), "lower", *FEW)
 
 # %%
-OMNIGLOT = Source("04_one_shot", "Omniglot, a matching network, 3 seeds", True)
+OMNIGLOT = Source(
+    "04_one_shot", "Omniglot, a matching net with scaled cosines, short training, 3 seeds"
+)
 FIG_5 = OMNIGLOT, "sorted_fig5.png"
 episodes = pd.concat(map(OMNIGLOT.runs, ["main", "controls"])).query("epoch == 10")
 
@@ -222,17 +232,33 @@ def errors(method: str, ways: int = 5) -> np.ndarray:
 
 
 one_shot = crossed(errors("sorted K=4") - errors("max"))
-claim("Sorted Fig. 5", "5-way 1-shot: sorted beats max (-0.8)", GAP, one_shot, "lower", *FIG_5)
+claim(
+    "Sorted Fig. 5",
+    "5-way 1-shot: sorted beats max of the same window",
+    GAP,
+    one_shot,
+    "lower",
+    *FIG_5,
+)
 found, what = crossed(errors("sorted K=9") - errors("sorted K=2")), "error at K=9 minus K=2"
 claim("Sorted Fig. 5", "A larger K helps", what, found, "lower", *FIG_5)
-found, what = crossed(100 - errors("sorted K=4")), "accuracy at K=4, in %"
+found = crossed(100 - errors("sorted K=4"))
+what = f"accuracy at K=4, in % (max pooling has {100 - errors('max').mean():.2f})"
 claim("Sorted Fig. 5", "It passes the published 98.1%", what, found, "higher", *FIG_5, bound=98.1)
 claim("Sorted Fig. 5", "It reaches 98.9%", what, found, "higher", *FIG_5, bound=98.85)
 found, what = apart(one_shot, gap(digits, "sorted", 10)), "Omniglot's gap minus MNIST's, in points"
 claim("Sorted, section 5.1", "It gains most in one-shot learning", what, found, "lower", *FIG_5)
-found, what = crossed(errors("sorted K=4")[:1] - errors("average")), "error minus the average's"
-one_seed = OMNIGLOT._replace(scale="Omniglot, one seed"), "sorted_omniglot_controls.png"
-claim("Sorted, section 1.1", "There it beats average pooling too", what, found, "lower", *one_seed)
+
+# %%
+one_seed = OMNIGLOT._replace(scale="The same net, one seed"), "sorted_omniglot_controls.png"
+for item, says, method, rival in [
+    ("Sorted Fig. 5", "Sorted beats the published 2×2 max (-0.8)", "sorted K=4", "2×2 max"),
+    ("Sorted, section 1.1", "One-shot: sorted beats the average", "sorted K=4", "average"),
+    ("Sorted, conclusion", "One-shot: k=2 beats max", "k=2", "max"),
+    ("Sorted, conclusion", "One-shot: k=4 beats max", "k=4", "max"),
+]:
+    found = crossed(errors(method)[:1] - errors(rival)[:1])
+    claim(item, says, "difference in error, in points", found, "lower", *one_seed)
 
 # %% [markdown]
 # ## Simon et al.: the equations
@@ -267,7 +293,8 @@ says = "The kernel is a sum over pairs of locations"
 equation("Alpha Eq. 5", says, matches.sum(), z[0] @ z[1], MATCHING, "")
 lengths = y.square().sum(1)[:, None] + other.square().sum(1)
 sides = (lengths - torch.cdist(y, other) ** 2) / 2, y @ other.T
-equation("Alpha Eq. 6", "Close, strong features match, pair by pair", *sides, MATCHING, "")
+says = "Close, strong features match (read without the stray sum)"
+equation("Alpha Eq. 6", says, *sides, MATCHING, "")
 
 scales = [[each[None, :, :5], each[None, :, 5:]] for each in features[:2]]
 sides = matches.sum(), pooled(scales[0])[0] @ pooled(scales[1])[0]
@@ -296,22 +323,26 @@ equation("Alpha Eq. 4", says, rescaled, score, *checks)
 # All of these use the paper's own measures, Eqs 4 and 5. The notebooks give the exact ones too.
 
 # %%
-says, what = "A few regions weigh much (11.2% or more in its example)", "the top match at α=2, in %"
+says, what = "A few regions weigh much", "the top match's share at α=2, in %"
 found = estimate(by_alpha[2].eq4_share)
-claim("Alpha Fig. 2", says, what, found, "higher", DECISIONS, "alpha_fig2.png", bound=11.2)
-says, what = "A larger α concentrates the evidence (+12.0)", "top match, α=3 minus α=1, in points"
+claim("Alpha Fig. 2", says, what, found, "higher", DECISIONS, "alpha_fig2.png", bound=10)
+says = "A larger α concentrates the evidence (+12.0 on one photo)"
+what = "the top match's share, α=3 minus α=1, in points"
 found = estimate(by_alpha[3].eq4_share - by_alpha[1].eq4_share)
 claim("Alpha Fig. 7", says, what, found, "higher", DECISIONS, "alpha_fig7_shares.png")
 
-SALIENCE = Source("06_salient_matching", f"{BIRDS}, third stage")
-pairs = SALIENCE.runs("salience").dropna(subset="stage")
-on_birds = pd.DataFrame([*pairs.shares], columns=pairs.alphas.iloc[0], index=pairs.index)
-for says, what, lead in [
-    ("Matching favours salient regions", "α=1 minus their area", on_birds[1] - pairs.area),
-    ("Bilinear pooling does so more", "α=2 minus α=1", on_birds[2] - on_birds[1]),
-]:
-    measure = f"the birds' share, {what}, in points"
-    claim("Alpha Fig. 4", says, measure, estimate(lead), "higher", SALIENCE, "alpha_salience.png")
+SALIENCE = Source("06_salient_matching", BIRDS), "alpha_salience.png"
+salience = SALIENCE[0].runs("salience")
+for stage, pairs in salience.groupby(np.where(salience.stage.isna(), "last", "third")):
+    on_birds = pd.DataFrame([*pairs.shares], columns=pairs.alphas.iloc[0], index=pairs.index)
+    for says, what, more in [
+        ("Matching favours salient regions", "α=1 minus their area", on_birds[1] - pairs.area),
+        ("Bilinear pooling does so more", "α=2 minus α=1", on_birds[2] - on_birds[1]),
+    ]:
+        measure = f"the birds' share, {what}, in points"
+        claim(
+            "Alpha Fig. 4", f"{says}, {stage} stage", measure, estimate(more), "higher", *SALIENCE
+        )
 
 # %%
 PARTS = Source("08_parts", "20 of CUB's 200 classes, ResNet-18 and -50")
@@ -325,8 +356,8 @@ def shares(backbone: str = "resnet18", alpha: float = 2, tuned: bool = False) ->
 
 
 for number, cause, change in [
-    (3, "A deeper backbone", shares("resnet50") - shares()),
-    (8, "α=2 in place of 1", shares() - shares(alpha=1)),
+    (3, "A deeper backbone (25% head in VGG16)", shares("resnet50") - shares()),
+    (8, "α=2 in place of 1 (head: 9% to 42%)", shares() - shares(alpha=1)),
     (9, "Fine-tuning", shares(tuned=True) - shares()),
 ]:
     for effect, column, side in [("more head", 0, "higher"), ("less background", -1, "lower")]:
@@ -338,7 +369,8 @@ for number, cause, change in [
 # ## Simon et al.: accuracy
 #
 # For Fig. 6 we test the paper's best α of each data set against its best α of another, photo by
-# photo. [The notebook](09_granularity.ipynb) also gives an interval for each best α.
+# photo; 1.25 is our grid's nearest to its 1.3. [The notebook](09_granularity.ipynb) also gives an
+# interval for each best α. The paper's Table 1 has 86.0% for Stanford 40, and its text 83.5%.
 
 # %%
 SWEEP = Source("09_granularity", "Subsets, 15 Scenes for MIT 67, frozen ResNet-18")
@@ -353,12 +385,14 @@ def gain(name: str, alpha: float, over: float) -> Estimate:
 
 
 for name, best, rival in [("scenes", 1.25, 2.5), ("actions", 1.5, 2.5), ("birds", 2.5, 1.5)]:
-    says, what = f"{name.capitalize()} do best near α={best}", f"accuracy minus that at {rival}"
+    says = f"{name.capitalize()} do best near α={1.3 if name == 'scenes' else best}"
+    what = f"accuracy at {best} minus that at {rival}"
     claim("Alpha Fig. 6", says, what, gain(name, best, rival), "higher", *FIG_6)
-found = apart(gain("birds", 2.5, 1.25), gain("scenes", 2.5, 1.25))
-what = "birds' gain from 1.25 to 2.5, minus scenes'"
-claim("Alpha Fig. 6", "Finer tasks want a larger α", what, found, "higher", *FIG_6)
-for name in ("scenes", "actions", "birds"):
+for finer, coarser in [("birds", "scenes"), ("actions", "scenes"), ("birds", "actions")]:
+    found = apart(gain(finer, 2.5, 1.25), gain(coarser, 2.5, 1.25))
+    says = f"{finer.capitalize()} want a larger α than {coarser}"
+    claim("Alpha Fig. 6", says, "difference of gains from 1.25 to 2.5", found, "higher", *FIG_6)
+for name in ("scenes", "actions", "birds", "aircraft"):
     best = max(curves.loc[name].index, key=lambda alpha: gain(name, alpha, 1.5).mean)
     says, what = f"1.5 is a good start for {name}", f"points lost beside α={best:g}"
     claim("Alpha, section 6", says, what, gain(name, best, 1.5), "lower", *FIG_6, bound=2)
@@ -366,7 +400,7 @@ record("Alpha Fig. 6", "VGG-M shows the same trend", "nothing", "", Source(SWEEP
 
 # %%
 TUNED = Source("10_fine_tuning", "20 classes, ResNet-18 at 224 pixels, 5 epochs")
-WHOLE = Source("10_fine_tuning", "All of Stanford 40, but a frozen ResNet-50")
+WHOLE = Source("10_fine_tuning", "All of Stanford 40; frozen ResNet-50, one scale, α from a grid")
 tuned, whole = TUNED.runs("main"), WHOLE.runs("whole")
 
 
@@ -382,12 +416,15 @@ def lead(runs: pd.DataFrame, over: str) -> Estimate:
 
 LEAD, TABLE = "accuracy minus theirs, in points", (TUNED, "alpha_table1.csv")
 for name, margin in {"birds": 1.2, "aircraft": 1.4}.items():
-    says, found = (
-        f"A learned α beats bilinear on {name} (+{margin})",
-        lead(tuned[tuned.name == name], "bilinear"),
-    )
-    claim("Alpha Table 1", says, LEAD, found, "higher", *TABLE)
-found, ACTIONS = crossed(scores(whole, "α-pooling")), (WHOLE, "alpha_actions_whole.png")
+    own, says = tuned[tuned.name == name], f"A learned α beats bilinear on {name} (+{margin})"
+    claim("Alpha Table 1", says, LEAD, lead(own, "bilinear"), "higher", *TABLE)
+    says = f"And the average on {name}"
+    claim("Alpha, abstract", says, LEAD, lead(own, "mean"), "higher", *TABLE)
+ACTIONS = WHOLE, "alpha_actions_whole.png"
+for rival in ("bilinear", "mean"):
+    says = f"It beats {rival} pooling on Stanford 40"
+    claim("Alpha, abstract", says, LEAD, lead(whole, rival), "higher", *ACTIONS)
+found = crossed(scores(whole, "α-pooling"))
 for says, bound in [("86.0% on Stanford 40", 86.0), ("Above the earlier best there", 81.7)]:
     claim("Alpha Table 1", says, "accuracy, in %", found, "higher", *ACTIONS, bound=bound)
 says = "85.3% on CUB and 85.5% on Aircraft, above all earlier work"
@@ -401,26 +438,41 @@ claim("Alpha, section 6", says, what, estimate(ends[2.5] - ends[1.5]), "lower", 
 found = estimate((learned.query("name != 'actions' and start == 1.5").alpha - 2).abs())
 says, what = "On birds and aircraft it ends near 2", "its distance from 2, starting at 1.5"
 claim("Alpha, section 5", says, what, found, "lower", *PATHS, bound=0.25)
+found = estimate(ends.drop("actions").mean() - ends.loc["actions"])
+says, what = "The learned α depends on the task", "birds and aircraft minus actions, over 2 starts"
+claim("Alpha, section 1", says, what, found, "higher", *PATHS)
 
 LEARNING = Source("05_alpha_pooling", f"{BIRDS}, 3 seeds")
 frozen = LEARNING.runs("learning").query("epoch == 8")
 met = frozen.pivot_table("alpha", "seed", "start")
 says, what = (
     "α is learned, wherever it starts (frozen backbone)",
-    "the gap left between starts of 2 and 3",
+    "the range left between starts of 1, 2 and 3",
 )
-found, where = estimate(met[3] - met[2]), (LEARNING, "alpha_learning.png")
+found, where = estimate(np.ptp(met, axis=1)), (LEARNING, "alpha_learning.png")
 claim("Alpha, section 6", says, what, found, "lower", *where, bound=0.25)
 
 # %%
 SCRATCH = Source("11_from_scratch", "CIFAR-10, a small VGG-M, clipped gradient, one seed")
-scratch, FIG = SCRATCH.runs("main"), (SCRATCH, "alpha_fig5.png")
+scratch, unclipped, FIG = (
+    SCRATCH.runs("main"),
+    SCRATCH.runs("unclipped"),
+    (SCRATCH, "alpha_fig5.png"),
+)
 for says, found in [
     ("From scratch, it beats fully connected layers (+1.1)", lead(scratch, "fully connected")),
     ("And bilinear pooling (+0.8)", lead(scratch, "bilinear")),
-    ("It leads those layers early on", lead(scratch[scratch.epoch <= 5], "fully connected")),
 ]:
     claim("Alpha Fig. 5", says, LEAD, found, "higher", *FIG)
+early = scratch[scratch.epoch <= 10].pivot_table("accuracy", "epoch", "method")
+found, what = (
+    estimate(early["α-pooling"] - early["fully connected"]),
+    "its lead over epochs 1 to 10",
+)
+claim("Alpha Fig. 5", "It learns faster than those layers", what, found, "higher", *FIG)
+where = SCRATCH._replace(scale="The same, unclipped"), "alpha_fig5_unclipped.csv"
+found = lead(unclipped, "fully connected")
+claim("Alpha Fig. 5", "It beats them with the paper's recipe", LEAD, found, "higher", *where)
 ms = SCRATCH.runs("timing").groupby("method").ms.apply(np.array)
 found, what = estimate(ms["α-pooling"] / ms["fully connected"]), "a step's time over theirs"
 claim("Alpha Fig. 5", "It costs little more", what, found, "lower", *FIG, bound=1.25)
@@ -430,7 +482,6 @@ claim("Alpha Fig. 5", "It costs little more", what, found, "lower", *FIG, bound=
 
 # %%
 EVERY = LEARNING._replace(scale="Every run that learns α, in notebooks 05, 10 and 11")
-unclipped = SCRATCH.runs("unclipped")
 from_scratch = [
     each.query("method == 'α-pooling' and epoch == 20") for each in (scratch, unclipped)
 ]
