@@ -14,10 +14,14 @@
 # at a lower resolution**, and add the head that most people would try first: a plain mean. Then we
 # run one data set whole, Stanford 40, against the paper's 86.0%.
 #
-# ANSWER
+# In short: not that we can measure. After fine-tuning, α-pooling and bilinear pooling end level on
+# all three subsets, and only on aircraft is α-pooling clearly ahead of a plain mean. The learned α
+# depends more on its start than on the task. On all of Stanford 40, a frozen ResNet-50 with
+# α-pooling scores 83.9%: 0.6 ± 0.5 points above bilinear pooling, 0.7 ± 0.7 above a plain mean, and
+# 2.1 short of the paper.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about TIME on one core; each sweep prints its own time.
+# again takes about two and a half hours on one core; each sweep prints its own time.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -336,7 +340,8 @@ show_table(study, pd.DataFrame(scale_table).T.rename_axis("accuracy (%)"), "alph
 # The paper's Table 1 gives 86.0% and its text 83.5%; we take the higher mark.
 #
 # First the backbone. We take a few training photos of each class, fit on one half and score on the
-# other, both ways round, with a plain mean and with α=1.5.
+# other, both ways round, with a plain mean and with α=1.5. The candidates are those that a CPU can
+# run over the whole set in about half an hour; a larger one would probably score higher.
 
 # %%
 WHOLE = study.pick(
@@ -422,7 +427,7 @@ levels.plot(
     "α-pooling", 86.0, color=style.INK, label="the paper: VGG16, fine-tuned", **style.PAPER_MARK
 )
 levels.set(xlabel="head", ylabel="test accuracy (%)", title="One backbone, three heads")
-levels.legend(loc="lower left")
+levels.legend(loc="upper left")
 for over, point in whole_leads.items():
     leads.errorbar(f"minus {over}", point.mean, point.margin, fmt="o", color=style.colour(over))
 leads.axhline(0, color=style.INK)
