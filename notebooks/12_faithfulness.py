@@ -14,10 +14,15 @@
 # and plant a shortcut. Simple baselines and captum's methods take the same tests, on the same
 # model.
 #
-# ANSWER
+# In short: in part. The ranking finds flipped labels well, and hiding the regions that γ names
+# lowers the logit more than hiding Grad-CAM's. But contribution predicts removal worse than
+# influence functions do, and no better than nearest neighbours, so we add a Newton step as a second
+# score. And the top match seldom shows a planted mark, although the evidence summed over all
+# training photos mostly does.
 #
 # With the stored results this notebook redraws in seconds, but for one figure that needs the data
-# set. Measuring everything again takes about TIME on one core; each sweep prints its own time.
+# set. Measuring everything again takes about half an hour on one core; each sweep prints its own
+# time.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -666,7 +671,8 @@ def look_further(run: Run, job: Job) -> list[Row]:
     return rows
 
 
-further = sweep(study, "further", mark_runs, network, look_further)
+further_runs = [Run("further", run.seed) for run in mark_runs]
+further = sweep(study, "further", further_runs, network, look_further)
 say(
     f"One of the five matches has the mark at both ends in {proportion(further.get('any', []))} "
     "percent of the turned decisions. The test location with the most summed evidence overlaps "
@@ -755,7 +761,8 @@ say(
     f"- **Flipped labels,** with an AUC of {estimate(auc.influence):.3f} where we aimed for 0.95: "
     f"{standing(auc.to_dict('list'), 'influence')}\n"
     f"- **The mark:** the top match has a box on it at both ends in {found[OURS]['boxes (%)']} "
-    "percent of the turned decisions, where we aimed for 90."
+    "percent of the turned decisions, where we aimed for 90. The summed evidence peaks on it in "
+    f"{proportion(further.get('peak', []))} percent."
 )
 
 # %% [markdown]

@@ -18,8 +18,8 @@
 # ```
 #
 # Your photos are only read. With no folder it runs on an example, 15 Scenes, whose 4,485 photos
-# take about TIME on two cores. [The manual](../docs/your-images.md) lists the layouts and formats
-# that it reads.
+# take about 13 minutes on one core. [The manual](../docs/your-images.md) lists the layouts and
+# formats that it reads.
 
 # %% tags=["parameters"]
 folder = None  # <class>/… or train/<class>/… and test/<class>/…; None: the example
