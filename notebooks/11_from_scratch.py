@@ -337,7 +337,7 @@ course = {
     "final α": last.alpha,
     "final accuracy (%)": last.accuracy,
 }
-show_table(study, pd.DataFrame(course).round(2).fillna(""), "alpha_fig5_unclipped")
+show_table(study, pd.DataFrame(course).round(2).astype(object).fillna(""), "alpha_fig5_unclipped")
 
 # %%
 paper_scale = paper_runs(study, "main")
