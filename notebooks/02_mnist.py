@@ -19,7 +19,7 @@
 # of what appears to be the author's code.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about three hours on one core; each sweep prints its own time.
+# again takes about four hours on one core; each sweep prints its own time.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"

@@ -16,8 +16,8 @@
 #
 # In short: in part. The ranking finds flipped labels well, and hiding the regions that γ names
 # lowers the logit more than hiding Grad-CAM's. But contribution predicts removal worse than
-# influence functions do, and no better than nearest neighbours, so we add a Newton step as a second
-# score. And the top match seldom shows a planted mark, although the evidence summed over all
+# influence functions do, and about as well as nearest neighbours, so we add a Newton step as a
+# second score. And the top match seldom shows a planted mark, although the evidence summed over all
 # training photos mostly does.
 #
 # With the stored results this notebook redraws in seconds, but for one figure that needs the data
