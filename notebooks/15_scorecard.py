@@ -14,7 +14,11 @@
 # profile, and runs in seconds. Skip to [the scorecard](#The-scorecard) or
 # [the advice](#What-to-use).
 #
-# ANSWER
+# In short: the equations hold, except the α paper's Eq. 4, whose terms do not make up its own
+# classifier's score. On MNIST, sorted pooling beats max pooling in one network and loses in the
+# other, and the k-th max is behind by the third epoch in both. The other experiments are stand-ins.
+# They agree that a larger α favours salient regions, and mostly cannot tell a learned α from
+# bilinear pooling.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"; decides only where the table is saved
@@ -145,8 +149,8 @@ def gap(runs: pd.DataFrame, method: str, epoch: int, metric: str = "test_error")
     return paired(runs[runs.epoch == epoch], metric, method, "max")
 
 
-patchy = estimate((np.stack(maps.trained) - np.stack(maps.shuffled))[:, 2, 1])
-says, what = "Third-layer features fire in patches", "consistency minus a shuffled map's"
+patchy = estimate(100 * (np.stack(maps.trained) - np.stack(maps.shuffled))[:, 2, 1])
+says, what = "Third-layer features fire in patches", "consistency minus a shuffled map's, × 100"
 claim("Sorted Fig. 1", says, what, patchy, "higher", PATCHES, "sorted_consistency.png")
 
 # %%
@@ -557,6 +561,7 @@ say(
 
 # %% [markdown]
 # To explain a decision, keep the default, `exact=True`: Eq. 4's terms are not the score's. To ask
-# what removing a training image would do, pass `order="removal"`.
-# [The faithfulness notebook](12_faithfulness.ipynb) tests both, and
+# what removing a training image would do, pass `order="removal"`. To find a shortcut, look at the
+# explanation's `evidence`, not at its top match alone.
+# [The faithfulness notebook](12_faithfulness.ipynb) tests all three, and
 # [the speed notebook](14_speed.ipynb) says what everything costs.
