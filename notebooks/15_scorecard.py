@@ -561,7 +561,7 @@ say(
 
 # %% [markdown]
 # To explain a decision, keep the default, `exact=True`: Eq. 4's terms are not the score's. To ask
-# what removing a training image would do, pass `order="removal"`. To find a shortcut, look at the
-# explanation's `evidence`, not at its top match alone.
+# what removing a training image would do, pass `order="removal"`. To find a shortcut, look at
+# `explainer.evidence`, not at the top match alone.
 # [The faithfulness notebook](12_faithfulness.ipynb) tests all three, and
 # [the speed notebook](14_speed.ipynb) says what everything costs.
