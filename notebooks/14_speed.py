@@ -82,7 +82,7 @@ study = Study("14_speed", profile, device, retrain, threads=cores)
 ON_GPU = study.device.type == "cuda"
 HERE = device_name(study.device) + ("" if ON_GPU else f", {study.threads} threads")
 HERE += "" if ON_GPU or "MALLOC_TRIM_THRESHOLD_" in os.environ else ", default allocator"
-PICTURED = "Intel Xeon 2.80GHz, 2 threads"
+PICTURED = "AMD EPYC, 2 threads"
 stored = sorted({*committed_runs(study.name, "large_input", profile).get("machine", [])})
 if machine and machine not in stored:
     raise ValueError(f"machine={machine!r} is not one of {stored}")
