@@ -406,9 +406,10 @@ show_table(study, pd.concat(columns, axis=1), "speed_training_step")
 # Forward is one matrix product of $2nD^2$ operations for each image, and backward is two more.
 # Those three, bare, are the limit. All that we add is the power, the root and the normalisation.
 #
-# The usual Tensor Sketch takes two FFTs for each location. Ours forms the same product and scatters
-# it, so its limit is four products: backward makes $A$ again, to save memory. "Root first" is
-# `AlphaNet`'s default, which takes the root in between.
+# The usual Tensor Sketch takes two FFTs for each location. Ours picks by cost. At $D=512$ it forms
+# $A$ and scatters it, with the same three products as its limit. At $D=2048$ it takes the FFTs, a
+# few images at a time. "Root first" is `AlphaNet`'s default. It must form $A$ to take the root, and
+# backward forms it again to save memory: four products.
 
 
 # %%
@@ -451,7 +452,8 @@ alpha_figure, grid = style.subplots(2, 2, size=(11, 5.4), sharey=True)
 for (top, bottom), (batch, channels, side) in zip(grid.T, ALPHA_CASES, strict=True):
     own, bare = alphas[alphas.channels == channels], alpha_ms["three products"][channels]
     rate = 6 * batch * side**2 * channels**2 / bare / 1e6
-    limits = {"full": bare, "compact": bare * 4 / 3, "root first": bare * 4 / 3}
+    limits = {"full": bare, "root first": bare * 4 / 3}
+    limits |= {"compact": bare} if channels == ALPHA_CASES[0][1] else {}
     bars(top, own, f"D={channels}, n={side**2}: products run at {rate:.0f} GFLOP/s", limits)
     bottom.barh(own.method, own.peak, color=[*map(style.colour, own.method)])
     bottom.set_xlabel("peak memory (MB)")
@@ -652,29 +654,36 @@ show_table(study, explainers.filter(like="(").round(2), "speed_explainer_growth"
 # %% [markdown]
 # ## Where the time goes
 #
-# torch's profiler, on the two cases that are hardest for us. It adds some overhead of its own.
+# torch's profiler, on the cases that are hardest for us. It adds some overhead of its own.
 
 
 # %%
+def profiled(work: str, device: torch.device) -> Call:
+    if work == "last layer":
+        z, labels = descriptors_of(*FIT[:3])
+        return partial(fit_dual, z.to(device), labels, l2=FIT[3])
+    if work.startswith("MNIST"):
+        return steps_of("MNIST net", "channels-last", device)[work.split(", ")[1]]
+    full = nn.Sequential(AlphaPool(), SignedSqrtNorm())
+    layer = (full if work.startswith("full") else CompactAlphaPool(LAST_MAPS[1])).to(device)
+    return both_ways(layer, features_of(LAST_MAPS, device), *layer.parameters())
+
+
 def profile_of(device: torch.device, work: str) -> list[Row]:
-    x = features_of(LAST_MAPS, device)
-    full = nn.Sequential(AlphaPool(device=device), SignedSqrtNorm())
-    steps = steps_of("MNIST net", "channels-last", device)
-    calls = {f"MNIST step, {name}": step for name, step in steps.items()}
-    call = (calls | {"full α-pooling": both_ways(full, x, full[0].alpha)})[work]
-    call()
-    spent = pd.Series(benchmark.operator_milliseconds(call, device, ROUNDS))
+    call = profiled(work, device)
+    calls = ROUNDS if milliseconds(call, device) < 1000 * SECONDS else 1
+    spent = pd.Series(benchmark.operator_milliseconds(call, device, calls))
     kinds = {
         "pooling": "(?i)pool|(?<!log_)(?<!log)softmax",
-        "matrix products": "mm$|conv",
+        "matrix products": "mm_?$|conv",
         "Adam": "(?i)adam",
     }
     kind = np.select([spent.index.str.contains(each) for each in kinds.values()], [*kinds], "rest")
     return [{"method": name, "ms": round(ms, 3)} for name, ms in spent.groupby(kind).sum().items()]
 
 
-works = [("MNIST step, max",), ("MNIST step, sorted",), ("full α-pooling",)]
-spent = by_method(measured(profile_of, works, "call"), "call").fillna(0)
+works = ["MNIST step, max", "MNIST step, sorted", "full α-pooling", "compact form", "last layer"]
+spent = by_method(measured(profile_of, zip(works), "call"), "call").fillna(0)
 show_table(study, spent.round(2).rename_axis(index="ms per call", columns=None), "speed_profile")
 
 # %% [markdown]

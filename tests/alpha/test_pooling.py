@@ -12,7 +12,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 from orderless import AlphaPool, CompactAlphaPool, SignedSqrtNorm
-from orderless.alpha import scatter
+from orderless.alpha import fourier, scatter
 
 DOUBLE = {"dtype": torch.float64}
 
@@ -146,6 +146,7 @@ def test_hashes_are_private_and_saved():
         ("full", "whole"),
         ("sketch first", "whole"),
         ("sketch first", "fft"),
+        ("sketch first", "fft in groups"),
         ("sketch first", "in groups"),
         ("root first", "whole"),
         ("root first", "in groups"),
@@ -154,6 +155,7 @@ def test_hashes_are_private_and_saved():
 def test_gradcheck(kind, route, monkeypatch):
     if "groups" in route:
         monkeypatch.setitem(scatter.WORKSPACE, "cpu", 1)
+        monkeypatch.setitem(fourier.WORKSPACE, "cpu", 1)
     monkeypatch.setattr(CompactAlphaPool, "_fft_is_cheaper", lambda *_: "fft" in route)
     head = Head(kind, 3).double()
     inputs = torch.randn(2, 3, 2, 2, **DOUBLE), torch.tensor(1.7, **DOUBLE)
@@ -179,6 +181,22 @@ def test_groups_equal_the_whole_batch(kind, monkeypatch, device):
         results.append([z, *torch.autograd.grad(z, [x, head.pool.alpha], grad)])
     for whole, grouped in zip(*results, strict=True):
         assert_close(grouped, whole, atol=1e-3 * whole.abs().max().item(), rtol=0)
+
+
+@pytest.mark.parametrize("dim", [1, 7, 16])
+def test_grouped_ffts_equal_the_scatter_to_the_second_derivative(dim, monkeypatch, device):
+    monkeypatch.setitem(fourier.WORKSPACE, device, 2 * 4 * dim)
+    pool = CompactAlphaPool(6, dim=dim, device=device, **DOUBLE)
+    x = torch.randn(5, 6, 4, device=device, **DOUBLE).requires_grad_()
+    grad, results = torch.randn(5, dim, device=device, **DOUBLE), []
+    for by_fft in (False, True):
+        monkeypatch.setattr(pool, "_fft_is_cheaper", lambda _, by_fft=by_fft: by_fft)
+        with torch.autocast(device, torch.bfloat16):
+            z = pool(x)
+            first = torch.autograd.grad(z, [x, pool.alpha], grad, retain_graph=True)
+        (traced,) = torch.autograd.grad(z, x, grad, create_graph=True)
+        results.append([z, *first, *torch.autograd.grad(traced.square().sum(), x)])
+    assert_close(*results)
 
 
 @heads

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orderless.alpha.fourier import convolved
 from orderless.alpha.locations import Maps, Masks, full_precision
 from orderless.alpha.norm import SignedSqrtNorm, unit_scale
 from orderless.alpha.pool import AlphaBase
 from orderless.alpha.scatter import scattered
 
 # Rough costs, in a matrix product's multiply-adds: scattering an entry, and one FFT butterfly.
-SCATTER_COST, BUTTERFLY_COST = 100, 100
+SCATTER_COST, BUTTERFLY_COST = 100, 25
 
 
 def positive_integer(name: str, value: Any) -> int:
@@ -70,20 +71,12 @@ class CompactAlphaPool(AlphaBase):
                 return sketch * unit_scale(sketch)
             # Compilers have no kernels for complex numbers, and FFTs none for an empty batch.
             if not torch.compiler.is_compiling() and len(y) and self._fft_is_cheaper(y.shape[1]):
-                return self._by_fft(u, y)
+                return convolved(u, y, self.hashes, self.dim)
             return scattered(u, y, self.buckets().flatten(), self.dim, None)
 
     def buckets(self) -> Tensor:
         """(D, D): where each entry of A goes."""
         return (self.hashes[0, :, None] + self.hashes[1]).remainder_(self.dim)
-
-    def _by_fft(self, u: Tensor, y: Tensor) -> Tensor:
-        def spectrum(factor: Tensor, hashes: Tensor) -> Tensor:
-            empty = factor.new_zeros(*factor.shape[:2], self.dim)
-            return torch.fft.rfft(empty.scatter_add_(2, hashes.expand_as(factor), factor))
-
-        product = spectrum(u, self.hashes[0]) * spectrum(y, self.hashes[1])
-        return torch.fft.irfft(product.sum(1), self.dim)
 
     def _fft_is_cheaper(self, n: int) -> bool:
         butterflies = n * self.dim * math.log2(self.dim + 1)
