@@ -13,10 +13,14 @@
 # thing that it replaces, and beside the limit that its bytes or its arithmetic set. We fixed
 # targets in advance; the last table says which we meet.
 #
-# ANSWER
+# On two CPU cores and a large contiguous input, both rank poolings take under a third of max
+# pooling's time. On channels-last input the k-th max still wins, but sorted pooling takes 1.1 to
+# 1.6 times as long, and on small inputs both usually lose. A step of VGG-16 or ResNet-18 hardly
+# notices; the tiny MNIST net does. α-pooling takes 1.6 times its bare matrix products. We meet 15
+# of 20 targets, and have measured no GPU.
 #
 # With the stored results this notebook redraws in seconds. `make bench` measures your own machine,
-# which should be idle. That takes about TIME on two cores, and needs no data set.
+# which should be idle. That takes about 25 minutes on two cores, and needs no data set.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -654,7 +658,9 @@ show_table(study, explainers.filter(like="(").round(2), "speed_explainer_growth"
 # %% [markdown]
 # ## Where the time goes
 #
-# torch's profiler, on the cases that are hardest for us. It adds some overhead of its own.
+# torch's profiler, on the cases that are hardest for us. It adds some overhead of its own. The
+# α-pools have $D=512$. "Pooling" is max or rank pooling, and any softmax, since one makes the
+# sorted weights.
 
 
 # %%
@@ -750,6 +756,14 @@ if not gpu and "cuda" not in {*anywhere.get("on", [])}:
         "**No GPU has been measured.** There the same targets hold, but for 10 in place of 15, and "
         "forward should reach 75% of a copy's bandwidth. `make bench` on a GPU fills them in."
     )
+
+# %% [markdown]
+# The misses have three causes. Sorted pooling moves more bytes than `max_pool2d`, whose
+# channels-last kernel is vectorised too; in bfloat16, half the bytes save us no time, so there the
+# ranking itself is the cost. The MNIST step pays for calling our operators from Python. The rest
+# are mostly matrix products: two thirds of both α-pools, and nine tenths of the last layer's fit.
+# The three products alone take more than the tenth of the FFT form's time that the compact form was
+# allowed.
 
 # %% [markdown]
 # ## To try
