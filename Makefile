@@ -30,8 +30,9 @@ rehearse: $(SETUP)
 figures: $(SETUP)
 	$(RUN) orderless.lab.redraw
 
+# Served from the root, or the notebooks' links to figures/ and docs/ lead nowhere.
 lab: $(SETUP)
-	$(RUN) jupyterlab notebooks
+	$(RUN) jupyterlab --notebook-dir=. notebooks/00_tour.ipynb
 
 # Stops glibc from handing large blocks back, which charges page faults to operators at random.
 bench: $(SETUP)
