@@ -54,7 +54,13 @@ def test_a_bad_line_is_named_and_never_overwritten(tmp_path, line, message):
 
 
 def test_committed_results_open_and_come_from_real_data():
-    records = [each for path in COMMITTED.rglob("*.jsonl") for each in results.read_file(path)]
-    assert records
-    setups = [each["config"].get("setup", each["config"]) for each in records]
-    assert not {setup["data"] for setup in setups} & {"mnist-sample", "drawn"}
+    quick_data = {"mnist-sample", "drawn", "drawn-belly"}
+    synthetic = set()
+    for path in COMMITTED.rglob("*.jsonl"):
+        configs = [each["config"] for each in results.read_file(path)]
+        assert configs, path
+        if path.parent.name != "14_speed":  # which times random tensors
+            setups = [each.get("setup", each.get("task", each)) for each in configs]
+            if {setup["data"] for setup in setups} & quick_data:
+                synthetic.add(path.relative_to(COMMITTED).as_posix())
+    assert synthetic == {"08_parts/drawn.jsonl"}  # the control whose cue we planted
