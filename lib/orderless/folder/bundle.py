@@ -73,7 +73,7 @@ def _index(folder: Path) -> dict[str, Any]:
         )
     try:
         index = json.loads(path.read_bytes())
-        kind, version = index["format"], index["version"]
+        kind, version = index["format"], int(index["version"])
     except (ValueError, KeyError, TypeError):
         kind = None
     if kind != FORMAT or (version == VERSION and not index.keys() >= FIELDS):
