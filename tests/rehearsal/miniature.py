@@ -31,7 +31,8 @@ def photos(names, split, path_of):
     for name, number in found:
         path = path_of(name, number)
         path.parent.mkdir(parents=True, exist_ok=True)
-        to_pil_image(BIRDS[99 * names.index(name) + number][0]).resize((160, 128)).save(path)
+        lap, start = divmod(99 * names.index(name), len(BIRDS))  # more names than kinds of bird
+        to_pil_image(BIRDS[start + 15 * lap + number][0]).resize((160, 128)).save(path)
     return found
 
 
@@ -63,8 +64,9 @@ def class_folders(data, name, test):
     photos(["n01", "n02"], "test", lambda c, n: data / name / f"{test}/{c}/{n}.JPEG")
 
 
-def cub(data):
+def cub(data, classes=2):
     root, names = data / "CUB_200_2011", ["001.Red_Bird", "002.Blue_Bird"]
+    names += [f"{number:03}.Bird_{number}" for number in range(3, classes + 1)]
     found = [
         (name, number, int(split == "train"))
         for split in PER_CLASS

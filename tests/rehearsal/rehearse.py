@@ -8,7 +8,7 @@ import operator
 import os
 import shutil
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 
@@ -48,6 +48,8 @@ def without_repeats(study, name, runs, network, fit):
 
     def fit_once(run, job):
         key = str(asdict(run) | {"seed": 0, "start": 0})
+        if hasattr(run, "queries"):  # one step of an experiment that trains no network
+            run = replace(run, queries=2)
         if key not in done:
             done[key] = fit(run, job)
         return done[key]
@@ -75,6 +77,8 @@ def main(names):
         sys.exit(f"no notebook starts with {' or '.join(names)}")
     for source in sources:
         print(f"== {source.stem}", flush=True)
+        if source.stem == "12_faithfulness":  # it asks for 20 classes, which would slow the others
+            miniature.cub(STAGE / "data", classes=20)
         run_script(source, {"profile": "paper"})
     print(f"== {len(sources)} notebooks ran to their end")
 
