@@ -49,7 +49,7 @@ def without_repeats(study, name, runs, network, fit):
     def fit_once(run, job):
         key = str(asdict(run) | {"seed": 0, "start": 0})
         if hasattr(run, "queries"):  # one step of an experiment that trains no network
-            run = replace(run, queries=2)
+            run = replace(run, queries=4)
         if key not in done:
             done[key] = fit(run, job)
         return done[key]
