@@ -1,7 +1,9 @@
 """The committed notebooks, and the program that executes them."""
 
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +19,7 @@ HEADER = "".join((ROOT / "notebooks/02_mnist.py").read_text("utf-8").splitlines(
 def cells(path):
     """`jupytext --diff` exits 0 on a drifted pair, so compare what it reads."""
     notebook = jupytext.read(path)
-    return [(c.cell_type, c.source, c.metadata.get("tags", [])) for c in notebook.cells]
+    return [(c.cell_type, c.source, c.metadata) for c in notebook.cells]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -38,6 +40,21 @@ def test_committed_outputs_are_standard_and_clean(name):
     assert any("profile standard" in text for text in texts)
     noise = re.search(r"\\r|profile quick|/(home|Users|tmp|root|work)/|\.venv", json.dumps(texts))
     assert not noise
+
+
+@pytest.mark.parametrize("served", ["", "notebooks"])
+def test_jupyter_opens_a_notebook_and_saves_its_pair(served, tmp_path):
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    source = tmp_path / "notebooks/02_mnist.py"
+    before = source.read_text("utf-8")
+    os.utime(source, (0, 0))  # older than the notebook, as after `make run`
+    server = jupytext.TextFileContentsManager(root_dir=str(tmp_path / served))
+    path = source.with_suffix(".ipynb").relative_to(tmp_path / served).as_posix()
+    model = server.get(path)
+    model["content"].cells[-1].source += " Edited."
+    server.save(model, path)
+    assert source.read_text("utf-8") == f"{before.rstrip()} Edited.\n"
 
 
 def execute(checkout, code, *arguments):

@@ -22,6 +22,8 @@ from orderless.lab.progress import PROGRESS_LINE
 from orderless.lab.study import PROFILES
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+# Without the blank lines, jupytext sees a conflict and refuses a notebook newer than its script.
+KEPT = ("tags", "lines_to_next_cell")
 
 
 def execute(source: Path, profile: str) -> None:
@@ -50,7 +52,9 @@ def tidied(notebook: NotebookNode) -> NotebookNode:
     count = 0
     for number, cell in enumerate(cells):
         cell.id = f"cell-{number}"
-        cell.metadata = {"tags": tags} if (tags := cell.metadata.get("tags")) else {}
+        cell.metadata = {key: cell.metadata[key] for key in KEPT if key in cell.metadata}
+        if not cell.metadata.get("tags"):  # papermill gives every cell a list
+            cell.metadata.pop("tags", None)
         if cell.cell_type == "code":
             count += 1
             cell.execution_count, cell.outputs = count, _tidied_outputs(cell.outputs, count)
