@@ -57,6 +57,7 @@ def test_a_failed_save_leaves_the_old_model_and_a_good_one_replaces_it(
     ("text", "message"),
     [
         ('{"format": "orderless.folder", "version": 2}', "version 2.*Upgrade"),
+        ('{"format": "orderless.folder", "version": 1.5}', r"version 1\.5,.*Upgrade"),
         ('{"format": "orderless.folder", "version": 1}', "damaged"),
         ('{"format": "orderless.folder", "version": "1"}', "damaged"),
         ('{"someone": "else"}', "not written by orderless"),

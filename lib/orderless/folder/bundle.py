@@ -73,14 +73,14 @@ def _index(folder: Path) -> dict[str, Any]:
         )
     try:
         index = json.loads(path.read_bytes())
-        kind, version = index["format"], int(index["version"])
+        kind, version = index["format"], float(index["version"])
     except (ValueError, KeyError, TypeError):
         kind = None
     if kind != FORMAT or (version == VERSION and not index.keys() >= FIELDS):
         raise ValueError(f"{path} is damaged, or was not written by orderless; use another folder")
     if version != VERSION:
         raise ValueError(
-            f"{path} has format version {version}, but this orderless reads version {VERSION}. "
+            f"{path} has format version {version:g}, but this orderless reads version {VERSION}. "
             "Upgrade orderless to open newer files."
         )
     return index
