@@ -11,14 +11,14 @@ SETUP := $(if $(VENV),$(VENV)/.installed)
 .PHONY: run test figures lab bench rehearse test-browser
 
 run: $(SETUP)
-	$(RUN) orderless.lab.execute --profile "$(PROFILE)" $(NB)
+	$(RUN) orderless.lab.tools.execute --profile "$(PROFILE)" $(NB)
 
 test: $(SETUP)
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(RUN) pytest -q --numprocesses 2 --dist worksteal
-	$(RUN) orderless.lab.execute --profile quick --jobs 2
+	$(RUN) orderless.lab.tools.execute --profile quick --jobs 2
 
 # Needs chromium on the PATH. Its screenshots go to build/browser/.
 test-browser: $(SETUP)
@@ -28,7 +28,7 @@ rehearse: $(SETUP)
 	PYTHONPATH=tests/rehearsal $(RUN) rehearse $(NB)
 
 figures: $(SETUP)
-	$(RUN) orderless.lab.redraw
+	$(RUN) orderless.lab.tools.redraw
 
 # Served from the root, or the notebooks' links to figures/ and docs/ lead nowhere.
 lab: $(SETUP)

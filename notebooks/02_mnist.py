@@ -38,13 +38,13 @@ import torch
 from torch import Tensor, nn
 
 from orderless import KthMaxPool2d, SortedPool2d
-from orderless.lab import style
-from orderless.lab.mnist import DESCRIPTIONS, load_digits
-from orderless.lab.report import say, show_figure, show_table
-from orderless.lab.stats import direction, estimate, paired, verdict
-from orderless.lab.study import Study
-from orderless.lab.sweep import paper_runs, sweep
-from orderless.lab.training import Job, Row, error_percent, mixed_precision, train
+from orderless.lab.data.mnist import DESCRIPTIONS, load_digits
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.training import Job, Row, error_percent, mixed_precision, train
+from orderless.lab.show import style
+from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
+from orderless.lab.show.stats import direction, estimate, paired, verdict
 
 study = Study("02_mnist", profile, device, retrain, executor, threads, seeds=seeds)
 
@@ -393,11 +393,7 @@ show_table(study, error_table(long), "sorted_mnist_true_epochs")
 # The `paper` profile gives every experiment the paper's 50 seeds.
 
 # %%
-paper_scale = paper_runs(study, "true_epochs")
-if paper_scale.empty:
-    say("No results of the `paper` profile are stored.")
-else:
-    show_table(study, error_table(paper_scale))
+show_paper_runs(study, "true_epochs", error_table)
 
 # %% [markdown]
 # ## What held

@@ -41,14 +41,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orderless import SortedPool2d, param_groups
-from orderless.lab import mnist, style
-from orderless.lab.augment import mirrored_and_shifted
-from orderless.lab.cifar import DESCRIPTIONS, load_small_photos
-from orderless.lab.report import say, show_figure, show_table
-from orderless.lab.stats import Estimate, direction, estimate, paired, verdict
-from orderless.lab.study import Study
-from orderless.lab.sweep import committed_runs, paper_runs, sweep
-from orderless.lab.training import Job, Row, error_percent, mixed_precision, train
+from orderless.lab.data import mnist
+from orderless.lab.data.augment import mirrored_and_shifted
+from orderless.lab.data.cifar import DESCRIPTIONS, load_small_photos
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import committed_runs, sweep
+from orderless.lab.runs.training import Job, Row, error_percent, mixed_precision, train
+from orderless.lab.show import style
+from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
+from orderless.lab.show.stats import Estimate, direction, estimate, paired, verdict
 
 study = Study("03_cifar", profile, device, retrain, executor, threads, seeds=seeds, width=width)
 
@@ -285,12 +286,7 @@ show_figure(study, controls_figure, "sorted_cifar_controls", f"{FOOTER} Controls
 # The `paper` profile trains the full network on enlarged images, which needs a GPU.
 
 # %%
-paper_scale = paper_runs(study, "main")
-if paper_scale.empty:
-    say("No results of the `paper` profile are stored.")
-else:
-    say(f"Trained on {' and '.join(paper_scale.device.unique())}:")
-    show_table(study, table_2(paper_scale))
+show_paper_runs(study, "main", table_2)
 
 # %% [markdown]
 # ## What held

@@ -43,13 +43,13 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 from orderless import KthMaxPool2d, SortedPool2d
-from orderless.lab import style
-from orderless.lab.omniglot import DESCRIPTIONS, load_characters
-from orderless.lab.report import say, show_figure, show_table
-from orderless.lab.stats import Estimate, crossed, direction, verdict
-from orderless.lab.study import Study
-from orderless.lab.sweep import paper_runs, sweep
-from orderless.lab.training import Job, Row, mixed_precision, train
+from orderless.lab.data.omniglot import DESCRIPTIONS, load_characters
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.training import Job, Row, mixed_precision, train
+from orderless.lab.show import style
+from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
+from orderless.lab.show.stats import Estimate, crossed, direction, verdict
 
 study = Study("04_one_shot", profile, device, retrain, executor, threads, seeds=seeds)
 
@@ -381,12 +381,7 @@ show_figure(study, controls_figure, "sorted_omniglot_controls", f"{FOOTER} {key}
 # The `paper` profile trains 25 times as long, with ten seeds of everything.
 
 # %%
-paper_scale = pd.concat([paper_runs(study, "main"), paper_runs(study, "controls")])
-if paper_scale.empty or profile == "quick":
-    say("No results of the `paper` profile are shown.")
-else:
-    say(f"Trained on {' and '.join(paper_scale.device.unique())}:")
-    show_table(study, accuracies(paper_scale))
+show_paper_runs(study, "main controls", accuracies)
 
 # %% [markdown]
 # ## What held

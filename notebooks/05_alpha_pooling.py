@@ -31,7 +31,6 @@ seeds = None  # None: the profile's number
 # %%
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -39,14 +38,16 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from orderless import AlphaNet, AlphaPool, CompactAlphaPool, SignedSqrtNorm, param_groups
-from orderless.lab import style
-from orderless.lab.birds import BirdSetup, bird_setup
-from orderless.lab.frozen import FrozenBackbone
-from orderless.lab.report import say, show_figure
-from orderless.lab.stats import estimate
-from orderless.lab.study import Study
-from orderless.lab.sweep import sweep
-from orderless.lab.training import Job, Row, train
+from orderless.influence import describe_all
+from orderless.lab.data.tasks import BirdSetup, bird_setup
+from orderless.lab.runs.code import Remembered
+from orderless.lab.runs.frozen import FrozenBackbone
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.training import Job, Row, train
+from orderless.lab.show import style
+from orderless.lab.show.display import say, show_figure
+from orderless.lab.show.stats import estimate
 
 study = Study("05_alpha_pooling", profile, device, retrain, seeds=seeds)
 _ = torch.manual_seed(0)
@@ -259,12 +260,11 @@ say(f"Over 2,000 draws the inner product is {sketched:.2f}; the true one is {tru
 SETUP = bird_setup(study)
 
 
-@cache
+@Remembered
 def bird_maps(setup: BirdSetup, split: int) -> tuple[Tensor, Tensor]:
     """Feature maps and labels of the training set (0) or the test set (1)."""
     birds, backbone = setup.load()[split], FrozenBackbone(setup.backbone)
-    maps = [backbone(image[None].to(study.device)) for image, _ in birds]
-    return torch.cat(maps), birds.labels.to(study.device)
+    return describe_all(backbone, birds, device=study.device), birds.labels.to(study.device)
 
 
 @dataclass(frozen=True)

@@ -42,14 +42,14 @@ from torch.testing import assert_close
 
 from orderless import AlphaNet, AlphaPool
 from orderless.influence import cell_boxes, pair_kernel
-from orderless.lab import style
-from orderless.lab.birds import Birds, BirdSetup, bird_setup
-from orderless.lab.frozen import FrozenBackbone
-from orderless.lab.report import say, show_figure
-from orderless.lab.stats import estimate, verdict
-from orderless.lab.study import Study
-from orderless.lab.sweep import sweep
-from orderless.lab.training import Job, Row
+from orderless.lab.data.tasks import Birds, BirdSetup, bird_setup
+from orderless.lab.runs.frozen import FrozenBackbone
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.training import Job, Row
+from orderless.lab.show import style
+from orderless.lab.show.display import say, show_figure
+from orderless.lab.show.stats import estimate, verdict
 
 study = Study("06_salient_matching", profile, device, retrain, pairs=pairs)
 _ = torch.manual_seed(0)
@@ -387,5 +387,5 @@ say(
 #
 # ## To try
 #
-# - Set `DRAWN_STAGE = None` to draw Fig. 4 at the last stage.
+# - Set `FINE_STAGE = None` to draw Fig. 4 at the last stage.
 # - Pair photos of *different* classes. Do the strongest matches still join head to head?

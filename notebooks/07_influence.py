@@ -30,7 +30,7 @@ seeds = None  # of the sketch's hashes; None: the profile's number
 
 # %%
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 
 import pandas as pd
 import torch
@@ -39,16 +39,17 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from orderless import AlphaNet, AlphaPool, Explainer, SignedSqrtNorm
-from orderless.influence import cell_boxes, fit_dual, pair_kernel, strongest_group
-from orderless.lab import style
-from orderless.lab.birds import Birds, BirdSetup, bird_setup
-from orderless.lab.frozen import FrozenBackbone
-from orderless.lab.progress import progress
-from orderless.lab.report import say, show_figure, show_table
-from orderless.lab.stats import estimate, verdict
-from orderless.lab.study import Study
-from orderless.lab.sweep import sweep
-from orderless.lab.training import Job, Row
+from orderless.influence import describe_all, fit_dual, pair_kernel, strongest_group
+from orderless.lab.data.tasks import Birds, BirdSetup, bird_setup
+from orderless.lab.runs.code import Remembered
+from orderless.lab.runs.frozen import FrozenBackbone
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.training import Job, Row
+from orderless.lab.show import style
+from orderless.lab.show.display import say, show_figure, show_table
+from orderless.lab.show.progress import progress
+from orderless.lab.show.stats import estimate, verdict
 
 study = Study("07_influence", profile, device, retrain, seeds=seeds)
 _ = torch.manual_seed(0)
@@ -188,7 +189,7 @@ def network(run: Run, classes: int = 20) -> AlphaNet:
     return AlphaNet(FrozenBackbone(run.setup.backbone), 512, classes, **head)
 
 
-@lru_cache(maxsize=1)  # each one holds all its descriptors
+@partial(Remembered, most=1)  # each one holds all its descriptors
 def fitted(run: Run) -> Explainer:
     net = network(run, len(train_set.class_names)).to(study.device).requires_grad_(False)
     return Explainer.fit(net, train_set, class_names=train_set.class_names, progress=False)
@@ -240,7 +241,7 @@ assert_close(first.specific.sum(), first.influence.sum(), atol=1e-5 * magnitude.
 # %%
 def matrices(net: AlphaNet, birds: Birds) -> Tensor:
     """The unnormalised A of each image, which is what Eq. 4 compares."""
-    return torch.cat([net.pool(net.features(image[None].to(study.device))) for image, _ in birds])
+    return describe_all(lambda images: net.pool(net.features(images)), birds, device=study.device)
 
 
 def explain_all(run: Run, job: Job) -> list[Row]:
@@ -250,7 +251,7 @@ def explain_all(run: Run, job: Job) -> list[Row]:
         job.report(f"photo {len(rows)}")
         e = own.explain(image, top=1)
         by_eq4 = (own.beta[:, e.target] * similarities).clamp(min=0)
-        eq4_top, cells = int(by_eq4.argmax()), cell_boxes(e.grids)
+        eq4_top, cells = int(by_eq4.argmax()), e.cells.unit_boxes
         group = strongest_group(own.gamma(image, eq4_top, exact=False).cpu(), cells, cells)
         eq4_logits, unbiased = similarities @ own.beta, e.logits - own.net.classifier.bias
         rows.append(

@@ -44,18 +44,18 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 from orderless import AlphaNet, Explainer
-from orderless.alpha.backbone import TimmBackbone
+from orderless.alpha import TimmBackbone
 from orderless.influence import Parts, fit_dual, part_matrix
-from orderless.lab import style
-from orderless.lab.cub import Cub
-from orderless.lab.frozen import CHANNELS, FrozenBackbone
-from orderless.lab.report import say, show_figure, show_table
-from orderless.lab.stats import Estimate, estimate, verdict
-from orderless.lab.study import Study
-from orderless.lab.sweep import paper_runs, sweep
-from orderless.lab.tasks import Task
-from orderless.lab.training import Job, Row, mixed_precision
-from orderless.lab.two_step import Recipe, fit_everything, fit_last_layer
+from orderless.lab.data.cub import Cub
+from orderless.lab.data.tasks import Task
+from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.training import Job, Row, mixed_precision
+from orderless.lab.runs.two_step import Recipe, fit_everything, fit_last_layer
+from orderless.lab.show import style
+from orderless.lab.show.display import show_figure, show_paper_runs, show_table
+from orderless.lab.show.stats import Estimate, estimate, verdict
 
 study = Study("08_parts", profile, device, retrain, executor, threads)
 _ = torch.manual_seed(0)
@@ -367,13 +367,14 @@ every = {
 }
 show_table(study, summary(every).rename_axis(Run.backbone), "alpha_parts_table")
 
+
 # %%
-paper_scale = paper_runs(study, "birds")
-if paper_scale.empty:
-    say("No results of the `paper` profile are stored.")
-else:
-    stored = paper_scale.groupby(["backbone", "alpha", "epochs"])
-    show_table(study, summary({"{}, α={:g}, {} epochs".format(*key): own for key, own in stored}))
+def paper_summary(runs: pd.DataFrame) -> pd.DataFrame:
+    stored = runs.groupby(["backbone", "alpha", "epochs"])
+    return summary({"{}, α={:g}, {} epochs".format(*key): own for key, own in stored})
+
+
+show_paper_runs(study, "birds", paper_summary)
 
 # %% [markdown]
 # ## What held

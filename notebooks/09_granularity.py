@@ -41,15 +41,14 @@ from torch import Tensor
 
 from orderless import AlphaNet, Explainer
 from orderless.influence import fit_dual
-from orderless.lab import style
-from orderless.lab.descriptors import describe_all
-from orderless.lab.frozen import CHANNELS, FrozenBackbone
-from orderless.lab.marks import pack, unpack
-from orderless.lab.report import say, show_figure, show_table
-from orderless.lab.study import Study
-from orderless.lab.sweep import paper_runs, sweep
-from orderless.lab.tasks import Task
-from orderless.lab.training import Job, Row
+from orderless.lab.data.tasks import Task
+from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone, by_each_head
+from orderless.lab.runs.outcomes import pack, unpack
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.training import Job, Row
+from orderless.lab.show import style
+from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
 
 study = Study("09_granularity", profile, device, retrain, executor, threads)
 
@@ -134,7 +133,8 @@ def measure(run: Run, job: Job) -> list[Row]:
     both = run.task.load()
     settings = [(alpha, eps) for alpha in run.alphas for eps in (1e-3, run.other_eps)]
     nets = [network(run, *setting).to(job.device) for setting in settings]
-    described = [describe_all(job, nets[0], each, [net.describe for net in nets]) for each in both]
+    heads = [net.describe for net in nets]
+    described = [by_each_head(job, nets[0], each, heads) for each in both]
     descriptors = dict(zip(settings, zip(*described, strict=True), strict=True))
     labels = torch.cat([each.labels for each in both])
     masks, rows = [*splits(labels, len(both[0]), run.splits)], []
@@ -280,12 +280,7 @@ say(
 )
 
 # %%
-paper_scale = paper_runs(study, "main")
-if paper_scale.empty:
-    say("No results of the `paper` profile are stored.")
-else:
-    say(f"With VGG16 on the whole sets, measured on {' and '.join(paper_scale.device.unique())}:")
-    show_table(study, summary(paper_scale))
+show_paper_runs(study, "main", summary)
 
 # %% [markdown]
 # ## Figs 2 and 7, beyond birds
@@ -377,6 +372,6 @@ say(
 # %% [markdown]
 # ## To try
 #
-# - Set `backbone` to `"facebook/dinov2-small"` in `Run`. Its features are signed and never zero, so
-#   ε should stop mattering.
+# - Set `backbone` to `"vit_small_patch14_dinov2.lvd142m"` in `Run`. Its features are signed and
+#   never zero, so ε should stop mattering.
 # - Remove `per_class` from `TASKS`, and watch the intervals narrow.

@@ -41,26 +41,23 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from orderless import AlphaNet
-from orderless.alpha.backbone import TimmBackbone
-from orderless.atomic import replacing
-from orderless.influence import fit_dual
-from orderless.lab import style
-from orderless.lab.batches import in_order
-from orderless.lab.descriptors import describe_all
-from orderless.lab.frozen import CHANNELS, FrozenBackbone
-from orderless.lab.images import some_of_each
-from orderless.lab.marks import pack, unpack
-from orderless.lab.report import say, show_figure, show_table
-from orderless.lab.stats import Estimate, crossed, direction, verdict
-from orderless.lab.study import Study
-from orderless.lab.sweep import paper_runs, sweep
-from orderless.lab.tasks import Task
-from orderless.lab.training import Job, Row, mixed_precision
-from orderless.lab.two_step import Recipe, fit_everything, fit_last_layer
+from orderless.alpha import TimmBackbone
+from orderless.influence import describe_all, fit_dual
+from orderless.lab.data.in_memory import some_of_each
+from orderless.lab.data.tasks import Task
+from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone, by_each_head
+from orderless.lab.runs.outcomes import pack, unpack
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.training import Job, Row, mixed_precision
+from orderless.lab.runs.two_step import Recipe, fit_everything, fit_last_layer
+from orderless.lab.show import style
+from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
+from orderless.lab.show.stats import Estimate, crossed, direction, verdict
 
 knobs = {"seeds": seeds, "epochs": epochs}
 study = Study("10_fine_tuning", profile, device, retrain, executor, threads, **knobs)
@@ -136,14 +133,13 @@ RECIPE
 
 
 # %%
-@torch.no_grad()
 def marks(job: Job, net: AlphaNet, photos: Any) -> str:
-    right = []
-    for images, labels in in_order(photos, 4, job.device):
+    def decide(images: Tensor) -> Tensor:
         with mixed_precision(job.device, cpu_too=True):
-            maps = net.eval().features(images)
-        right.append(net.classify(net.describe(maps)).argmax(1) == labels)
-    return pack(torch.cat(right).cpu())
+            maps = net.eval().features(images.contiguous(memory_format=torch.channels_last))
+        return net.classify(net.describe(maps)).argmax(1).cpu()
+
+    return pack(describe_all(decide, photos, device=job.device) == photos.labels)
 
 
 def least_moved(backbone: TimmBackbone, original: TimmBackbone) -> float:
@@ -153,12 +149,10 @@ def least_moved(backbone: TimmBackbone, original: TimmBackbone) -> float:
 
 
 def reloaded(run: Run, job: Job, net: AlphaNet) -> AlphaNet:
-    path = study.scratch / "models" / f"{run.name}-{run.start:g}.safetensors"
-    with replacing(path) as partial:
-        save_file({key: each.contiguous() for key, each in net.state_dict().items()}, partial)
+    saved = save({key: each.contiguous() for key, each in net.state_dict().items()})
     blank = network(replace(run, seed=run.seed + 1), net.num_classes)
     blank.backbone = TimmBackbone(run.backbone, pretrained=False)
-    blank.load_state_dict(load_file(path))
+    blank.load_state_dict(load(saved))
     return blank.to(job.device, memory_format=torch.channels_last)
 
 
@@ -301,7 +295,7 @@ def compare_scales(run: Run, job: Job) -> list[Row]:
         return F.normalize(torch.cat([net.describe(each) for each in maps], 1))
 
     heads = [lambda maps: net.describe(maps[0]), concatenated, net.describe]
-    described = (describe_all(job, net, each, heads) for each in (photos, test))
+    described = (by_each_head(job, net, each, heads) for each in (photos, test))
     return [
         {"method": method, "epoch": 0, **judged(known, photos.labels, unseen, test.labels)}
         for method, known, unseen in zip(POOLINGS, *described, strict=True)
@@ -347,7 +341,7 @@ show_table(study, pd.DataFrame(scale_table).T.rename_axis("accuracy (%)"), "alph
 WHOLE = study.pick(
     quick=Task("drawn", 64), standard=Task("actions", 224), paper=Task("actions", 448)
 )
-CANDIDATES = [RESNET, "resnet50.a1_in1k", "facebook/dinov2-small"]
+CANDIDATES = [RESNET, "resnet50.a1_in1k", "vit_small_patch14_dinov2.lvd142m"]
 candidates = study.pick(quick=[RESNET], standard=CANDIDATES, paper=[*CANDIDATES, Run.backbone])
 FROZEN = Run("actions", WHOLE, scales=(1.0,), recipe=Recipe(epochs=0))
 
@@ -365,7 +359,7 @@ def try_backbone(run: Run, job: Job) -> list[Row]:
     few = some_of_each(photos.labels, 8)
     nets = [network(replace(run, method=m), keep=False).to(job.device) for m in TRIED]
     subset = torch.utils.data.Subset(photos, few.tolist())
-    described = describe_all(job, nets[0], subset, [net.describe for net in nets])
+    described = by_each_head(job, nets[0], subset, [net.describe for net in nets])
     halves = [torch.arange(first, len(few), 2) for first in (0, 1)]
     return [
         {"method": method, "accuracy": held_out_accuracy(each, photos.labels[few], half)}
@@ -398,7 +392,7 @@ def whole_set(run: Run, job: Job) -> list[Row]:
 
     def described(some: Any, alphas: list[float | None]) -> dict[float | None, Tensor]:
         heads = [nets[alpha].to(job.device).describe for alpha in alphas]
-        return dict(zip(alphas, describe_all(job, nets[None], some, heads), strict=True))
+        return dict(zip(alphas, by_each_head(job, nets[None], some, heads), strict=True))
 
     known = described(photos, [*nets])
     quarter = some_of_each(photos.labels, max(1, int(photos.labels.bincount().min()) // 4))
@@ -439,12 +433,7 @@ whole_footer = f"{WHOLE.describe()}. Frozen {best_backbone} at {WHOLE.size} pixe
 show_figure(study, whole_figure, "alpha_actions_whole", whole_footer)
 
 # %%
-paper_scale = paper_runs(study, "main")
-if paper_scale.empty:
-    say("No results of the `paper` profile are stored.")
-else:
-    say(f"With VGG16 on the whole sets, trained on {' and '.join(paper_scale.device.unique())}:")
-    show_table(study, table_1(paper_scale))
+show_paper_runs(study, "main", table_1)
 
 # %% [markdown]
 # ## What held

@@ -41,16 +41,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orderless import AlphaNet, param_groups
-from orderless.lab import cifar, distributed, style
-from orderless.lab.augment import MirroredAndCropped, mirrored_and_shifted
-from orderless.lab.batches import batches
-from orderless.lab.marks import pack, unpack
-from orderless.lab.report import say, show_figure, show_table
-from orderless.lab.stats import Estimate, crossed, estimate, verdict
-from orderless.lab.study import Study
-from orderless.lab.sweep import paper_runs, sweep
-from orderless.lab.tasks import Task
-from orderless.lab.training import Job, Row, mixed_precision, train
+from orderless.lab.data import cifar
+from orderless.lab.data.augment import MirroredAndCropped, mirrored_and_shifted
+from orderless.lab.data.batches import batches
+from orderless.lab.data.tasks import Task
+from orderless.lab.runs import distributed
+from orderless.lab.runs.outcomes import pack, unpack
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.training import Job, Row, mixed_precision, train
+from orderless.lab.show import style
+from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
+from orderless.lab.show.stats import Estimate, crossed, estimate, verdict
 
 study = Study("11_from_scratch", profile, device, retrain, executor, threads, seeds=seeds)
 
@@ -340,12 +342,7 @@ course = {
 show_table(study, pd.DataFrame(course).round(2).astype(object).fillna(""), "alpha_fig5_unclipped")
 
 # %%
-paper_scale = paper_runs(study, "main")
-if paper_scale.empty:
-    say("No results of the `paper` profile are stored.")
-else:
-    say(f"On ImageNet, trained on {' and '.join(paper_scale.device.unique())}:")
-    show_table(study, summary(paper_scale))
+show_paper_runs(study, "main", summary)
 
 # %% [markdown]
 # ## What held

@@ -51,23 +51,26 @@ from matplotlib.axes import Axes
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
-from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
 from orderless import AlphaNet, Explainer
-from orderless.influence import DualClassifier, LeaveOneOut, cell_boxes, fit_dual, strongest_group
-from orderless.influence.coordinates import Rotated
-from orderless.influence.grouping import coverage, spread
-from orderless.influence.matching import Regions
-from orderless.influence.newton import minimise
-from orderless.lab import style
-from orderless.lab.frozen import CHANNELS, FrozenBackbone
-from orderless.lab.report import say, show_figure, show_table
-from orderless.lab.stats import Estimate, direction, estimate, proportion
-from orderless.lab.study import Study
-from orderless.lab.sweep import sweep
-from orderless.lab.tasks import Task
-from orderless.lab.training import Job, Row
+from orderless.influence import (
+    Cells,
+    DualClassifier,
+    LeaveOneOut,
+    describe_all,
+    fit_dual,
+    strongest_group,
+)
+from orderless.lab.data.tasks import Task
+from orderless.lab.runs.code import Remembered
+from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.training import Job, Row
+from orderless.lab.show import style
+from orderless.lab.show.display import say, show_figure, show_table
+from orderless.lab.show.stats import Estimate, direction, estimate, proportion
 
 study = Study("12_faithfulness", profile, device, retrain, executor, threads)
 
@@ -104,10 +107,8 @@ def network(run: Run, classes: int = 2) -> AlphaNet:
     return AlphaNet(backbone, CHANNELS[run.backbone], classes, learn=False, dim=8192)
 
 
-@torch.no_grad()
 def described(net: AlphaNet, photos: Any) -> Tensor:
-    device = net.classifier.bias.device
-    return torch.cat([net.describe(net.features(x[None].to(device))) for x, _ in photos]).cpu()
+    return describe_all(net.descriptors, photos, device=net.classifier.bias.device).cpu()
 
 
 # %%
@@ -129,7 +130,7 @@ def model_of(descriptors: Tensor, labels: Tensor, l2: float | None = None) -> Mo
     return Model(basis, z, labels, fit_dual(z, labels, l2=l2))
 
 
-@cache
+@Remembered
 def fitted(task: Task, backbone: str, device: torch.device) -> tuple[Model, Tensor, Tensor]:
     """The model, the test photos' coordinates, and the class that it decides for each."""
     photos, test = task.load()
@@ -317,12 +318,9 @@ FOOTER = f"{BIRDS.describe()}. Frozen {Run.backbone} at {BIRDS.size} pixels, α=
 
 # %%
 def refitted(model: Model, kept: Tensor, queries: Tensor) -> Tensor:
-    """Logits (Q, classes) after fitting on the `kept` photos, starting from the whole fit."""
-    mean = model.z.mean(0)
-    start = torch.cat([model.dual.weight.T, model.dual.logits(mean[None])])
-    known, unseen = (F.pad(each - mean, (0, 1), value=1) for each in (model.z[kept], queries))
-    l2 = model.penalty / len(known)
-    return unseen @ minimise(Rotated(known), model.labels[kept], l2, start, 1e-2)
+    """Logits (Q, classes) after fitting on the `kept` photos."""
+    l2 = model.penalty / int(kept.sum())
+    return fit_dual(model.z[kept], model.labels[kept], l2=l2).logits(queries)
 
 
 def top_photos(name: str, model: Model, scores: Tensor, classes: Tensor, count: int) -> Tensor:
@@ -346,10 +344,6 @@ def remove_and_refit(run: Run, job: Job) -> list[Row]:
     everyone, whole = torch.arange(len(model.z)), model.dual.logits(unseen)
     halves = torch.stack([random_half(model.labels) for _ in range(run.halves)])
     outcomes = torch.stack([refitted(model, half, unseen) for half in halves], 2)
-    cold = fit_dual(
-        model.z[halves[0]], model.labels[halves[0]], l2=model.penalty / int(halves[0].sum())
-    )
-    assert_close(outcomes[..., 0], cold.logits(unseen), rtol=0, atol=1e-2)
     outcomes = outcomes[range(len(unseen)), decided]  # (query, half)
 
     @cache
@@ -462,9 +456,9 @@ def explainer_of(run: Run, device: torch.device, photos: Any, l2: float) -> Expl
     return Explainer.fit(net, photos, l2=l2, class_names=names, progress=False)
 
 
-def greyed(image: Tensor, locations: Tensor, grid: tuple[int, int], offset: float) -> Tensor:
-    chosen = torch.zeros(grid).flatten().index_fill(0, locations.cpu(), 1)
-    return image.masked_fill(spread(chosen, [grid], image.shape[1:], offset) > 0, 0.5)
+def greyed(image: Tensor, locations: Tensor, cells: Cells) -> Tensor:
+    chosen = torch.zeros(len(cells.boxes)).index_fill(0, locations.cpu(), 1)
+    return image.masked_fill(cells.spread(chosen) > 0, 0.5)
 
 
 def hide_and_rerun(run: Run, job: Job) -> list[Row]:
@@ -479,7 +473,7 @@ def hide_and_rerun(run: Run, job: Job) -> list[Row]:
         for name, ranking in rankings.items():
             order = ranking(e.image, e.target).argsort(descending=True)
             tops = [order[: max(1, round(part * len(order)))] for part in run.hidden]
-            images = torch.stack([greyed(e.image, top, *e.grids, e.cell_offset) for top in tops])
+            images = torch.stack([greyed(e.image, top, e.cells) for top in tops])
             after = uncached(images.to(job.device))[:, e.target].tolist()
             rows.append({"method": name, "falls": [round(e.score - each, 3) for each in after]})
     return rows
@@ -596,15 +590,16 @@ def plant_and_find(run: Run, job: Job) -> list[Row]:
     tops = {name: top_photos(name, model, each, classes, 1) for name, each in scores.items()}
 
     @cache
-    def regions(of: Marked, index: int) -> Regions:
-        return Regions(net, net.features(of[index][0][None].to(job.device)))
+    def regions(of: Marked, index: int) -> tuple[Any, Cells]:
+        _, terms, edges = net.eval().split(of[index][0].to(job.device))
+        return terms, Cells(edges, (run.task.size,) * 2)
 
     def judged(k: int, q: int, exact: bool) -> Row:
         ends = [(photos, k), (test, q)]
-        train, own = (regions(*end) for end in ends)
-        cells = cell_boxes(own.grids, net.cell_offset)
-        group = strongest_group(train.kernel(own, exact).cpu(), cells, cells)
-        covered = [coverage(of.mask(n)[None].float(), own.grids, net.cell_offset) for of, n in ends]
+        (train, cells), (own, _) = (regions(*end) for end in ends)
+        kernel = train.kernel(own) if exact else train.raw_kernel(own)
+        group = strongest_group(kernel.cpu(), cells.unit_boxes, cells.unit_boxes)
+        covered = [cells.coverage(of.mask(n)[None]) for of, n in ends]
         return {
             "marked photo": bool(photos.marked[k]),
             "boxes": photos.hit(k, group.train_box) and test.hit(q, group.test_box),
@@ -665,7 +660,7 @@ def look_further(run: Run, job: Job) -> list[Row]:
             and test.hit(q, np.divide(m.test_box, run.task.size))
             for m in e.matches
         ]
-        covered = coverage(test.mask(q)[None].float(), e.grids, e.cell_offset)[0]
+        covered = e.cells.coverage(test.mask(q)[None])[0]
         peak = int(explainer.evidence(e.image, target=target).argmax())
         rows.append({"any": any(both_ends), "peak": bool(covered[peak] > 0)})
     return rows

@@ -49,19 +49,19 @@ from sklearn.metrics import confusion_matrix
 from torch import Tensor
 
 import orderless.folder
-from orderless import AlphaNet, Explainer, memory
-from orderless.influence import fit_dual
-from orderless.influence.dual import folds
+from orderless import AlphaNet, Explainer
+from orderless.influence import describe_all, fit_dual, folds
 from orderless.influence.explorer import Explorer
-from orderless.lab import style
-from orderless.lab.examples import example_folder
+from orderless.lab import memory
+from orderless.lab.data.tasks import example_folder
 from orderless.lab.paths import root
-from orderless.lab.progress import progress
-from orderless.lab.report import save_text_table, say, show_figure, show_table
-from orderless.lab.stats import estimate, proportion
-from orderless.lab.study import Study
-from orderless.lab.training import Job
-from orderless.lab.two_step import Recipe, fit_everything
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.training import Job
+from orderless.lab.runs.two_step import Recipe, fit_everything
+from orderless.lab.show import style
+from orderless.lab.show.display import save_text_table, say, show_figure, show_table
+from orderless.lab.show.progress import progress
+from orderless.lab.show.stats import estimate, proportion
 
 study = Study("13_your_images", profile, device, retrain, size=size)
 if type(epochs) is not int or epochs < 0:
@@ -116,14 +116,13 @@ if len(left_out) > 40:
 ALPHAS = [1.0, 1.5, 2.0, 2.5, 3.0]
 
 
-@torch.no_grad()
-def described(image: Tensor) -> Tensor:
-    """(α, descriptor)."""
-    maps, pooled = net.features(image[None].to(study.device)), []
+def described(images: Tensor) -> Tensor:
+    """(image, α, descriptor)."""
+    maps, pooled = net.features(images), []
     for alpha in ALPHAS:
         net.pool.alpha.fill_(alpha)
         pooled.append(net.describe(maps))
-    return torch.cat(pooled).cpu()
+    return torch.stack(pooled, 1).cpu()
 
 
 def held_out_logits(z: Tensor, labels: Tensor) -> Tensor:
@@ -137,9 +136,7 @@ def held_out_logits(z: Tensor, labels: Tensor) -> Tensor:
 shape = len(ALPHAS), len(photos), HEAD["dim"]
 needed = 4 * math.prod(shape) + 32 * len(photos) * min(shape[1:])  # and the solver's share
 memory.require(needed, torch.device("cpu"), "Trying every α", "Use fewer photos of each class.")
-descriptors = torch.empty(shape)
-for number, (photo, _) in enumerate(progress(photos, description="describing")):
-    descriptors[:, number] = described(photo)
+descriptors = describe_all(described, photos, device=study.device, progress=True).unbind(1)
 trials = [held_out_logits(z, photos.labels) for z in progress(descriptors, description="trying α")]
 losses = [F.cross_entropy(logits, photos.labels).item() for logits in trials]
 ALPHA = ALPHAS[np.argmin(losses)]
@@ -194,10 +191,8 @@ MODEL = (
 # ## How good is it?
 
 # %%
-with torch.no_grad():
-    tested = progress(test, description="testing")
-    probabilities = torch.cat([explainer.net(x[None].to(study.device)) for x, _ in tested])
-probabilities = probabilities.double().softmax(1).cpu()
+test_logits = describe_all(explainer.net, test, device=study.device, progress="Testing")
+probabilities = test_logits.double().softmax(1).cpu()
 confidence, decided = probabilities.max(1)
 right = decided == test.labels
 

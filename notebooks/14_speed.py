@@ -60,13 +60,14 @@ from torch.testing import assert_close
 import orderless
 from orderless import AlphaNet, AlphaPool, CompactAlphaPool, Explainer, SignedSqrtNorm, rank
 from orderless.influence import fit_dual
-from orderless.lab import benchmark, style
-from orderless.lab.benchmark import Call, kept_megabytes, milliseconds, peak_megabytes
-from orderless.lab.report import say, show_figure, show_table
-from orderless.lab.results import device_name
-from orderless.lab.study import Study
-from orderless.lab.sweep import committed_runs, sweep
-from orderless.lab.training import Job, Row
+from orderless.lab.runs.results import device_name
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import committed_runs, sweep
+from orderless.lab.runs.training import Job, Row
+from orderless.lab.show import style
+from orderless.lab.show.display import say, show_figure, show_table
+from orderless.lab.tools import benchmark
+from orderless.lab.tools.benchmark import Call, kept_megabytes, milliseconds, peak_megabytes
 
 cores = torch.get_num_threads() if threads is None else threads
 study = Study("14_speed", profile, device, retrain, threads=cores)

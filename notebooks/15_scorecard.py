@@ -37,13 +37,12 @@ from torch import Tensor
 
 from orderless import AlphaPool, KthMaxPool2d, SortedPool2d
 from orderless.functional import sorted_pool2d
-from orderless.influence import fit_dual
-from orderless.influence.matching import pair_kernel
-from orderless.lab.marks import unpack
-from orderless.lab.report import save_table, say, show_table
-from orderless.lab.stats import Estimate, crossed, estimate, paired, verdict
-from orderless.lab.study import Study
-from orderless.lab.sweep import committed_runs
+from orderless.influence import fit_dual, pair_kernel
+from orderless.lab.runs.outcomes import unpack
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import committed_runs
+from orderless.lab.show.display import save_table, say, show_table
+from orderless.lab.show.stats import Estimate, crossed, estimate, paired, verdict
 
 study = Study("15_scorecard", profile, device, retrain)
 _ = torch.manual_seed(0)

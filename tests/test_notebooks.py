@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 import jupytext
+import nbformat
+import papermill
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -60,7 +62,7 @@ def test_jupyter_opens_a_notebook_and_saves_its_pair(served, tmp_path):
 def execute(checkout, code, *arguments):
     parameters = '# %% tags=["parameters"]\nprofile = "standard"\n\n'
     (checkout / "notebooks/01_toy.py").write_text(f"{HEADER}{parameters}# %%\n{code}\n")
-    command = [sys.executable, "-m", "orderless.lab.execute", *arguments]
+    command = [sys.executable, "-m", "orderless.lab.tools.execute", *arguments]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -73,7 +75,7 @@ def test_a_failed_assertion_fails_the_run(checkout):
 
 def test_progress_is_shown_but_not_saved(checkout):
     code = (
-        "from orderless.lab.progress import progress\n"
+        "from orderless.lab.show.progress import progress\n"
         'print(sum(progress(range(5), description="adding")))'
     )
     done = execute(checkout, code, "--profile", "standard", "01")
@@ -81,3 +83,9 @@ def test_progress_is_shown_but_not_saved(checkout):
     saved = checkout / "notebooks/01_toy.ipynb"
     assert [output.text for output in jupytext.read(saved).cells[-1].outputs] == ["10\n"]
     assert cells(saved) == cells(saved.with_suffix(".py"))
+
+
+def test_a_misspelt_papermill_parameter_is_an_error(checkout):
+    nbformat.write(jupytext.read(ROOT / "notebooks/02_mnist.py"), checkout / "in.ipynb")
+    with pytest.raises(papermill.PapermillExecutionError, match="no parameter seed, only profile"):
+        papermill.execute_notebook("in.ipynb", "out.ipynb", {"profile": "quick", "seed": 1})

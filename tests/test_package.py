@@ -1,3 +1,5 @@
+import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -9,9 +11,20 @@ from torch import nn
 import orderless
 from orderless import memory
 
+LIBRARY = Path(orderless.__file__).parent
+
 
 def test_importing_loads_nothing_heavy_but_torch():
-    heavy = {"numba", "triton", "timm", "torchvision", "matplotlib", "pandas", "orderless.lab"}
+    heavy = {
+        "numba",
+        "triton",
+        "timm",
+        "torchvision",
+        "matplotlib",
+        "pandas",
+        "orderless.lab",
+        "orderless.views",
+    }
     code = "import sys, torch; old = {*sys.modules}; import orderless; print(*{*sys.modules} - old)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "orderless.rank" in loaded.split()
@@ -20,13 +33,55 @@ def test_importing_loads_nothing_heavy_but_torch():
 
 @pytest.mark.parametrize(
     ("package", "below"),
-    [("rank", ""), ("alpha", ""), ("influence", "alpha"), ("folder", "alpha influence")],
+    [
+        ("rank", ""),
+        ("alpha", ""),
+        ("influence", "alpha"),
+        ("folder", "alpha influence"),
+        ("views", "alpha influence"),
+    ],
 )
 def test_imports_run_one_way(package, below):
-    folder = Path(orderless.__file__).parent / package
-    source = "".join(path.read_text("utf-8") for path in folder.glob("*.py"))
-    named = re.findall(r"(?:from|import) orderless\.(rank|alpha|influence|folder|lab)", source)
-    assert {*named} == {package, *below.split()}
+    """But for results, which import `views` when asked to draw, and the widget's public path."""
+    files = {*(LIBRARY / package).rglob("*.py")} - {LIBRARY / "influence/explorer.py"}
+    source = "".join(path.read_text("utf-8") for path in files)
+    rooms = "|".join(path.parent.name for path in LIBRARY.glob("*/__init__.py"))
+    drawn = re.sub(r" +from orderless\.views", "", source)
+    named = re.findall(rf"(?:from|import) orderless(?:\.| import )({rooms})", drawn)
+    assert package in named and {*named} <= {package, *below.split()}
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "alpha.backbone.TimmBackbone",
+        "alpha.compact.CompactAlphaPool",
+        "alpha.net.MeanPool",
+        "alpha.pool.AlphaBase",
+        "influence.dual.folds",
+        "influence.explanation.Match",
+        "influence.explorer.Explorer",
+        "influence.grouping.strongest_group",
+        "influence.matching.pair_kernel",
+        "influence.removal.LeaveOneOut",
+        "lab.script.main",
+    ],
+)
+def test_a_released_path_still_imports(path):
+    module, _, name = path.rpartition(".")
+    assert getattr(importlib.import_module(f"orderless.{module}"), name).__name__ == name
+
+
+def test_notebooks_use_public_names_or_lab():
+    notebooks = (LIBRARY.parents[1] / "notebooks").glob("*.py")
+    nodes = [node for path in notebooks for node in ast.walk(ast.parse(path.read_text("utf-8")))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    ours = [node for node in imports if re.match(r"orderless(?!\.lab)", node.module)]
+    assert len(ours) > 15
+    for node in ours:
+        assert node.module.count(".") < 2 or node.module == "orderless.influence.explorer"
+        public = {*importlib.import_module(node.module).__all__, "rank"}
+        assert {each.name for each in node.names} <= public
 
 
 @pytest.mark.parametrize("page", ["docs/alpha.md", "docs/influence.md"])

@@ -11,7 +11,7 @@ PROGRAM = r"""
 import doctest, importlib, pkgutil, re, sys
 from pathlib import Path
 
-extras = "captum ipywidgets IPython joblib jupytext pandas pooch scipy seaborn sklearn transformers"
+extras = "captum ipywidgets IPython joblib jupytext pandas pooch scipy seaborn sklearn"
 sys.modules |= dict.fromkeys(extras.split())  # importing any of them now fails
 import orderless
 

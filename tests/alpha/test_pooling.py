@@ -12,7 +12,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 from orderless import AlphaPool, CompactAlphaPool, SignedSqrtNorm
-from orderless.alpha import fourier, scatter
+from orderless.alpha.sketch import fourier, scatter
 
 DOUBLE = {"dtype": torch.float64}
 

@@ -79,3 +79,11 @@ def test_missing_parts_are_named(explainer, tmp_path):
     shutil.rmtree(tmp_path / "saved/small_copies")
     with pytest.raises(FileNotFoundError, match="keep small_copies"):
         load(tmp_path / "saved")
+
+
+def test_a_version_1_folder_still_opens():
+    explainer = load(Path(__file__).with_name("saved_v1"))
+    assert explainer.class_names == ["dark", "light"]
+    e = explainer.explain(explainer.train_set[0][0])
+    assert e.logits.tolist() == pytest.approx([1.6689, -1.6689], abs=1e-3)
+    assert explainer.train_set.names[e.matches[0].index].startswith("dark/")

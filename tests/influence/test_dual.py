@@ -3,7 +3,8 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch.testing import assert_close
 
-from orderless.influence import ConvergenceWarning, coordinates, fit_dual, newton
+from orderless.influence import ConvergenceWarning, fit_dual
+from orderless.influence.solver import coordinates, newton
 
 
 @pytest.fixture(autouse=True, params=["rotated", "in place"])

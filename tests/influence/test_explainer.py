@@ -93,7 +93,7 @@ def test_matches_follow_the_ranking_and_the_stated_shares(explainer, image, orde
     for match in e.matches:
         assert (match.label == e.target) != against
         gamma = sign * explainer.gamma(image, match.index)
-        group = strongest_group(gamma, cell_boxes(match.grids), cell_boxes(e.grids))
+        group = strongest_group(gamma, match.cells.unit_boxes, e.cells.unit_boxes)
         assert match.share == pytest.approx(group.total / evidence.sum().item(), rel=1e-4)
         train_map, test_map = e.heatmap(match)
         assert (train_map.shape, test_map.shape) == (match.image.shape[1:], image.shape[1:])

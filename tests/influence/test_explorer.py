@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from orderless import Explainer
-from orderless.influence.explorer import CELLS, Explorer
+from orderless.views.explorer import CELLS, Explorer
 
 
 @pytest.fixture

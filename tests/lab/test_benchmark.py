@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from orderless.lab import benchmark
+from orderless.lab.tools import benchmark
 
 MILLION = 1_000_000
 

@@ -6,10 +6,11 @@ import torch
 from PIL import Image
 from torch import nn
 
-from orderless.lab import cub, frozen
-from orderless.lab.cub import Cub
-from orderless.lab.download import DataError
-from orderless.lab.drawn_birds import DrawnBirds
+from orderless.lab.data import cub
+from orderless.lab.data.cub import Cub
+from orderless.lab.data.download import DataError
+from orderless.lab.data.drawn_birds import DrawnBirds
+from orderless.lab.runs import frozen
 
 LISTS = {
     "classes.txt": "1 001.Sooty_Tern\n2 002.Ani\n3 003.Absent\n",

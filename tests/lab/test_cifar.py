@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from orderless.lab import cifar
-from orderless.lab.download import DataError
+from orderless.lab.data import cifar
+from orderless.lab.data.download import DataError
 
 
 @pytest.fixture

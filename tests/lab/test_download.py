@@ -3,8 +3,8 @@ import hashlib
 
 import pytest
 
-from orderless.lab import mnist
-from orderless.lab.download import DataError
+from orderless.lab.data import mnist
+from orderless.lab.data.download import DataError
 
 FILES = {
     name: gzip.compress(
@@ -48,17 +48,14 @@ def test_a_bad_download_leaves_nothing_and_says_what_to_do(server, checkout, beh
     assert not [path for path in (checkout / "data").rglob("*") if path.is_file()]
 
 
-def test_a_damaged_file_is_kept_until_a_good_one_arrives(server, checkout, monkeypatch):
+def test_another_file_under_the_name_is_never_replaced(server, checkout, monkeypatch):
     monkeypatch.setenv("ORDERLESS_DATA", "my data")
-    damaged = checkout / "my data/MNIST/raw/train-images-idx3-ubyte.gz"
-    damaged.parent.mkdir(parents=True)
-    damaged.write_bytes(b"half")
-    server.behaviour = "missing"
-    with pytest.raises(DataError, match="does not match its checksum"):
+    theirs = checkout / "my data/MNIST/raw/train-images-idx3-ubyte.gz"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_bytes(b"clothes")
+    with pytest.raises(DataError, match=r"does not match its checksum.*Move it away"):
         load()
-    assert damaged.read_bytes() == b"half"
-    server.behaviour = "good"
-    assert len(load()[0].labels) == 2
+    assert (theirs.read_bytes(), server.requests) == (b"clothes", 0)
 
 
 def test_the_packaged_digits_are_balanced_and_disjoint():

@@ -5,8 +5,8 @@ import miniature
 import pytest
 import torch
 
-from orderless.lab import omniglot
-from orderless.lab.download import DataError
+from orderless.lab.data import omniglot
+from orderless.lab.data.download import DataError
 from orderless.lab.paths import data_folder
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from orderless.lab import folders, listed
-from orderless.lab.download import DataError
-from orderless.lab.tasks import Task
+from orderless.lab.data import actions_aircraft_indoor, scenes_imagenet
+from orderless.lab.data.download import DataError
+from orderless.lab.data.tasks import Task
 
 SETS = {
     "actions": (miniature.actions, ["climbing", "fixing a car"]),
@@ -97,7 +97,7 @@ def test_class_folders_say_what_is_wrong(data):
     with pytest.raises(DataError, match="'n02' has images in only one"):
         load("imagenet")
     with pytest.raises(DataError, match="a folder of images for each class"):
-        folders.class_folders(data / "ImageNet/train/n01", data / "ImageNet/val", 8)
+        scenes_imagenet.class_folders(data / "ImageNet/train/n01", data / "ImageNet/val", 8)
 
 
 @pytest.mark.parametrize("behaviour", ["missing", "html", "cut off", "incomplete"])
@@ -105,13 +105,13 @@ def test_an_archive_without_a_checksum(data, tmp_path, server, monkeypatch, beha
     miniature.actions(tmp_path / "made")
     archive = shutil.make_archive(tmp_path / "made", "zip", tmp_path / "made/Stanford40")
     server.files = {"Stanford40.zip": (tmp_path / archive).read_bytes()}
-    monkeypatch.setattr(listed, "ACTIONS_URL", f"{server.url}Stanford40.zip")
-    monkeypatch.setattr(listed, "ACTIONS_PHOTOS", 10 + (behaviour == "incomplete"))
+    monkeypatch.setattr(actions_aircraft_indoor, "ACTIONS_URL", f"{server.url}Stanford40.zip")
+    monkeypatch.setattr(actions_aircraft_indoor, "ACTIONS_PHOTOS", 10 + (behaviour == "incomplete"))
     server.behaviour = behaviour
     with pytest.raises(DataError, match=r"(?s)Stanford40\.zip.*by hand.*quick"):
         load("actions")
     assert not [path for path in data.rglob("*") if path.suffix != ".lock"]
 
     server.behaviour = "good"
-    monkeypatch.setattr(listed, "ACTIONS_PHOTOS", 10)
+    monkeypatch.setattr(actions_aircraft_indoor, "ACTIONS_PHOTOS", 10)
     assert len(load("actions")[0]) == 6

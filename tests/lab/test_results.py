@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from orderless.atomic import replacing
-from orderless.lab import results
+from orderless.lab.runs import results
 
 COMMITTED = Path(__file__).parents[2] / "data/results"
 

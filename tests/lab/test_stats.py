@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from orderless.lab.marks import pack, unpack
-from orderless.lab.stats import crossed, estimate, paired, verdict
+from orderless.lab.runs.outcomes import pack, unpack
+from orderless.lab.show.stats import crossed, estimate, paired, verdict
 
 
 def test_pairing_matches_scipy_whatever_the_row_order():

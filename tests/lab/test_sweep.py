@@ -6,11 +6,11 @@ import torch
 from pandas.testing import assert_frame_equal
 from torch import nn
 
-from orderless.lab import results
-from orderless.lab.stats import estimate
-from orderless.lab.study import Study
-from orderless.lab.sweep import paper_runs, sweep
-from orderless.lab.training import train
+from orderless.lab.runs import results
+from orderless.lab.runs.study import Study
+from orderless.lab.runs.sweep import paper_runs, sweep
+from orderless.lab.runs.training import train
+from orderless.lab.show.stats import estimate
 
 pytestmark = pytest.mark.usefixtures("checkout")
 
@@ -98,6 +98,18 @@ def test_a_killed_run_resumes_with_the_same_result(checkout):
     assert epochs == [3, 4, 1, 2, 3, 4]
     assert_frame_equal(resumed, toy_sweep(retrain=True), check_exact=True)
     assert not list(checkout.rglob("*.pt"))
+
+
+def test_retrain_ignores_an_old_checkpoint():
+    def killed(epoch):
+        if epoch == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        toy_sweep(on_epoch=killed)
+    epochs = []
+    toy_sweep(on_epoch=epochs.append, retrain=True)
+    assert epochs == [1, 2, 3, 4] * 2
 
 
 def test_a_diverged_run_is_stored_and_shown(checkout, capsys):

@@ -12,7 +12,8 @@ def main(capability):
     from triton.compiler import ASTSource
     from triton.runtime.jit import mangle_type
 
-    from orderless.rank import cuda, cuda_kernels, launch
+    from orderless.rank.kernels import dispatch
+    from orderless.rank.kernels.cuda import launch, passes
     from orderless.rank.window import make_window
 
     class Compiling:
@@ -35,20 +36,20 @@ def main(capability):
             print(next(line for line in binary.asm["ptx"].splitlines() if ".target" in line))
 
     for name in ("forward", "input_gradient", "weight_gradient"):
-        setattr(cuda_kernels, name, Compiling(getattr(cuda_kernels, name)))
+        setattr(passes, name, Compiling(getattr(passes, name)))
     for dtype, weighted, channels_last, wide, kernel in [
         (torch.float32, True, False, False, 3),
         (torch.bfloat16, True, True, True, 3),
         (torch.float16, False, True, False, 17),
         (torch.float64, False, False, True, 2),
     ]:
-        cuda.NARROW_LIMIT = 0 if wide else 2**30
+        launch.NARROW_LIMIT = 0 if wide else 2**30
         layout = torch.channels_last if channels_last else torch.contiguous_format
         x = torch.zeros(2, 8, 20, 20, dtype=dtype).contiguous(memory_format=layout)
         weights, window = torch.ones(8, 4) if weighted else None, make_window(2, kernel, 2, 1, 1, 0)
-        out, taps = launch.forward("cuda", x, weights, 4, *window)
+        out, taps = dispatch.forward("cuda", x, weights, 4, *window)
         saved = x if weighted else None
-        launch.backward("cuda", out, taps, saved, weights, x.shape[2:], channels_last, *window)
+        dispatch.backward("cuda", out, taps, saved, weights, x.shape[2:], channels_last, *window)
 
 
 if __name__ == "__main__":

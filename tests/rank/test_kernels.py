@@ -16,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orderless import functional
-from orderless.rank import launch, reference
+from orderless.rank import reference
+from orderless.rank.kernels import dispatch
 from orderless.rank.window import make_window
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
@@ -51,10 +52,10 @@ def check(backend, x, weights, ranks, window, channels_last=False):
     if channels_last and x.dim() in LAST:
         x = x.contiguous(memory_format=LAST[x.dim()])
     weights = None if weights is None else weights.to(device)
-    out, taps = launch.forward(backend, x, weights, ranks, *window)
+    out, taps = dispatch.forward(backend, x, weights, ranks, *window)
     saved = None if weights is None else x
-    layout = x.shape[2:], launch.is_channels_last(x)
-    grads = launch.backward(backend, grad.to(device), taps, saved, weights, *layout, *window)
+    layout = x.shape[2:], dispatch.is_channels_last(x)
+    grads = dispatch.backward(backend, grad.to(device), taps, saved, weights, *layout, *window)
 
     assert out.dtype == grads[0].dtype == x.dtype
     for actual, wanted in zip((out, *grads), (expected, *expected_grads), strict=False):
@@ -134,7 +135,7 @@ def test_a_whole_map(device, k):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_cpu_tiles_of_only_the_real_channels(monkeypatch, channels_last):
-    monkeypatch.setattr("orderless.rank.cpu.PADDED_TILE_PIXELS", 0)
+    monkeypatch.setattr("orderless.rank.kernels.cpu.launch.PADDED_TILE_PIXELS", 0)
     x, weights = awkward((2, 3, 9, 9), "special"), torch.rand(3, 4).double()
     check("cpu", x, weights, 4, make_window(2, 3, 2, 1, 1, True), channels_last)
 
@@ -158,7 +159,7 @@ def test_cpu_pools_channels_last_in_place_to_the_same_bits(monkeypatch, dtype, t
 @needs_triton
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_triton_with_wide_offsets_and_several_partial_sums(monkeypatch, channels_last):
-    monkeypatch.setattr("orderless.rank.cuda.NARROW_LIMIT", 0)
+    monkeypatch.setattr("orderless.rank.kernels.cuda.launch.NARROW_LIMIT", 0)
     x, weights = awkward((3, 2, 20, 20), "ties"), torch.rand(2, 2).double()
     check("cuda", x, weights, 2, make_window(2, 2, 1, 0, 1, False), channels_last)
 

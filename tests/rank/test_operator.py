@@ -12,7 +12,9 @@ from torch import nn
 from torch.func import grad, jvp, vmap
 
 from orderless import KthMaxPool2d, SortedPool2d, functional
-from orderless.rank import cpu_kernels, operator, reference, threads
+from orderless.rank import reference
+from orderless.rank.kernels import operator
+from orderless.rank.kernels.cpu import passes, threads
 from orderless.rank.window import make_window
 
 WINDOW = make_window(2, 3, 2, 1, 1, True)
@@ -173,7 +175,7 @@ def test_deterministic_mode(net, device):
 def test_the_thread_count_is_honoured_and_changes_nothing(monkeypatch, set_threads, openmp):
     if not openmp:
         monkeypatch.setattr(threads, "_openmp_parallel", None)
-    pool, x, kernel = SortedPool2d(32, 3, 2), torch.randn(16, 32, 56, 56), cpu_kernels.forward
+    pool, x, kernel = SortedPool2d(32, 3, 2), torch.randn(16, 32, 56, 56), passes.forward
     outcomes = []
     for count in (1, 2):
         seen, everyone = set(), threading.Barrier(count, timeout=60)
@@ -184,7 +186,7 @@ def test_the_thread_count_is_honoured_and_changes_nothing(monkeypatch, set_threa
                 everyone.wait()
             kernel(*arguments)
 
-        monkeypatch.setattr(cpu_kernels, "forward", watched)
+        monkeypatch.setattr(passes, "forward", watched)
         set_threads(count)
         outcomes.append(output_and_gradients(pool, x))
         assert len(seen) == count
@@ -196,7 +198,7 @@ def test_a_new_size_or_layout_compiles_nothing():
         output_and_gradients(
             SortedPool2d(shape[1], 3, 2), torch.rand(shape).to(memory_format=layout)
         )
-        return [*cpu_kernels.forward.signatures, *cpu_kernels.backward.signatures]
+        return [*passes.forward.signatures, *passes.backward.signatures]
 
     first = compiled_after(2, 16, 8, 8)
     assert first

@@ -1,8 +1,25 @@
 """α-pooling (Simon et al.): from average pooling at α=1 to bilinear pooling at α=2, and beyond."""
 
-from orderless.alpha.compact import CompactAlphaPool
+import sys
+
+from orderless.alpha.backbone import TimmBackbone
+from orderless.alpha.locations import local_features
 from orderless.alpha.net import AlphaNet
 from orderless.alpha.norm import SignedSqrtNorm
-from orderless.alpha.pool import AlphaPool
+from orderless.alpha.pool import AlphaPool, MeanPool
+from orderless.alpha.sketch import compact
+from orderless.alpha.sketch.compact import CompactAlphaPool
+from orderless.alpha.terms import Terms
 
-__all__ = ["AlphaNet", "AlphaPool", "CompactAlphaPool", "SignedSqrtNorm"]
+sys.modules[f"{__name__}.compact"] = compact  # a released path, which pickled models name too
+
+__all__ = [
+    "AlphaNet",
+    "AlphaPool",
+    "CompactAlphaPool",
+    "MeanPool",
+    "SignedSqrtNorm",
+    "Terms",
+    "TimmBackbone",
+    "local_features",
+]

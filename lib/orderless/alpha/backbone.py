@@ -2,13 +2,14 @@
 
 import inspect
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from orderless.alpha.probe import Edges, probe_of, tiles
 
 # Constructor options with which timm's transformers take any image size.
 ANY_SIZE = {"dynamic_img_size": True, "strict_img_size": False}
@@ -25,11 +26,11 @@ class TimmBackbone(nn.Module):
 
     A VGG is cut before its last max pool. `stage` picks an earlier map, by timm's `out_indices`.
     Images are stretched to whole patches, or to the model's one size if it accepts no other.
-    `cell_offset` says how far, in cells, a location's view is centred from the middle of its cell.
     """
 
     mean: Tensor
     std: Tensor
+    _stated_offset: float | None = None
 
     def __init__(self, name: str, *, pretrained: bool = True, stage: int | None = None) -> None:
         import timm
@@ -63,58 +64,53 @@ class TimmBackbone(nn.Module):
         for statistic in ("mean", "std"):
             self.register_buffer(statistic, torch.tensor(config[statistic]).view(-1, 1, 1))
 
-        with torch.no_grad(), _strided_layers(self.model) as strided:
+        with torch.no_grad():
             probe = self.eval()._output(torch.zeros(1, 3, *self.native))
         if probe.dim() < 3 or (probe.dim() == 3 and probe.shape[1] < 4):
             raise ValueError(f"{name} ends in no map of locations; pick one with stage, such as -1")
-        self.cell_offset = _cell_offset(strided)
         self.channels = probe.shape[-1 if probe.dim() == 3 or self.channels_last else 1]
         self.fixed |= probe.dim() == 3 and not self.patch
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
-        step = self.patch or 1
-        grid = [max(1, (side + step // 2) // step) for side in images.shape[2:]]
-        size = self.native if self.fixed else [count * step for count in grid]
+        size = self._stretched(images.shape[2:])
         features = self._output((resized(images, size) - self.mean) / self.std)
         if features.dim() == 3:  # patch tokens, after any class and register tokens
-            height, width = grid if self.patch else [math.isqrt(features.shape[1])] * 2
+            square = math.isqrt(features.shape[1])
+            height, width = (side // self.patch if self.patch else square for side in size)
             return features[:, -height * width :].mT.unflatten(2, (height, width))
         return features.permute(0, 3, 1, 2) if self.channels_last else features
+
+    def cell_edges(self, size: Sequence[int], grid: Sequence[int]) -> Edges:
+        if self._stated_offset is not None:
+            return tiles(size, grid, self._stated_offset)
+        seen = self._stretched(size)
+        if self.fixed or (self.patch and seen == [self.patch * cells for cells in grid]):
+            return tiles(size, grid)
+        rows, columns = probe_of(self).edges(self, self.mean, seen, grid)
+        return rows * size[0] / seen[0], columns * size[1] / seen[1]
+
+    @property
+    def cell_offset(self) -> float:
+        """How far, in cells, a location is centred from its tile's middle at the native size."""
+        if self._stated_offset is not None or self.patch:
+            return self._stated_offset or 0.0
+        modes = {module: module.training for module in self.modules()}
+        try:  # in training mode the probe would reach the batch norms' statistics
+            spacing = probe_of(self).spacing(self.eval(), self.mean, 1, self.native[1])
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        return spacing[1] / spacing[0] - 0.5 if spacing else 0.0
+
+    @cell_offset.setter
+    def cell_offset(self, offset: float) -> None:
+        self._stated_offset = offset
+
+    def _stretched(self, size: Sequence[int]) -> list[int]:
+        step = self.patch or 1
+        return self.native if self.fixed else [step * max(1, (s + step // 2) // step) for s in size]
 
     def _output(self, x: Tensor) -> Tensor:
         output = self.model(x) if self.staged else self.model.forward_features(x)
         return output if isinstance(output, Tensor) else output[-1]
-
-
-@contextmanager
-def _strided_layers(model: nn.Module) -> Iterator[dict[int, Any]]:
-    """Collect the first layer that shrinks the map to each new, smaller width."""
-    found: dict[int, Any] = {}
-
-    def note(layer: nn.Module, _: Any, output: Tensor) -> None:
-        if _last(layer.stride) > 1 and output.shape[-1] < min(found, default=math.inf):
-            found[output.shape[-1]] = layer
-
-    with ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d):
-                hooks.enter_context(layer.register_forward_hook(note))
-        yield found
-
-
-def _cell_offset(strided: dict[int, Any]) -> float:
-    """A padded 3×3 layer of stride 2 centres on the first of its two pixels, not between them.
-
-    In a ResNet this adds up to nearly half a cell, up and to the left.
-    """
-    offset = 0.0
-    for layer in strided.values():
-        size, stride, padding = map(_last, (layer.kernel_size, layer.stride, layer.padding))
-        # Without padding of its own, a layer is centred or is padded by its caller.
-        offset = (offset + ((size - stride) / 2 - padding if padding or size == 1 else 0)) / stride
-    return max(-0.5, min(0.5, offset))
-
-
-def _last(value: Any) -> int:
-    return value[-1] if isinstance(value, tuple | list) else value

@@ -1,5 +1,6 @@
 """A backbone, α-pooling and a linear layer."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,36 +11,31 @@ from torch import Tensor, nn
 
 from orderless import memory
 from orderless.alpha.backbone import TimmBackbone, resized
-from orderless.alpha.compact import CompactAlphaPool, positive_integer
-from orderless.alpha.locations import Maps, Masks, local_features, valid_in
+from orderless.alpha.locations import Maps, Masks, full_precision, valid_in
 from orderless.alpha.norm import SignedSqrtNorm
-from orderless.alpha.pool import AlphaPool
+from orderless.alpha.pool import AlphaPool, MeanPool
+from orderless.alpha.probe import Edges, cell_edges
+from orderless.alpha.sketch.compact import CompactAlphaPool, positive_integer
+from orderless.alpha.terms import Terms
 
-NORMS = ("root", "root-after-sketch", "batch")
+NORMS = ("root", "root-after-sketch", "batch", "none")
 TRAINING_COPIES = 4  # weights, their gradients, and Adam's two moments
-
-
-class MeanPool(nn.Module):
-    """Global average pooling, over the same maps and masks as `AlphaPool`."""
-
-    def forward(self, x: Maps, mask: Masks = None) -> Tensor:
-        y, weights = local_features(x, mask)
-        return (y * weights).sum(1)
 
 
 class AlphaNet(nn.Module):
     """RGB images (B, 3, H, W) in [0, 1] -> logits (B, num_classes).
 
     Args:
-        backbone: maps images to features (B, channels, h, w). If it has a `cell_offset`,
-            explanations shift their boxes by that many cells.
+        backbone: maps images to features (B, channels, h, w).
         alpha: where α starts. None gives the baseline, a plain mean and a linear layer, to which
             `learn`, `dim`, `norm`, `eps` and `seed` do not apply.
         dim: the size of the sketch. None keeps all channels² entries.
         scales: resize factors. The locations of all scales are pooled together.
         norm: "root" takes the signed square root before any sketch, "root-after-sketch" is the
-            paper's order, and "batch" is batch norm in place of the root.
+            paper's order, "batch" is batch norm in place of the root, and "none" is nothing.
         eps, seed: as in `CompactAlphaPool`.
+        pool: a module in place of α-pooling, called as `pool(maps, masks)`. `norm` follows it, and
+            `alpha`, `learn`, `eps` and `seed` do not apply. To be explained it needs `terms(maps)`.
 
     >>> net = AlphaNet(nn.Conv2d(3, 16, 8, stride=8), 16, num_classes=5, scales=(1.0, 0.5))
     >>> net(torch.rand(2, 3, 64, 48)).shape
@@ -60,6 +56,7 @@ class AlphaNet(nn.Module):
         dropout: float = 0.0,
         eps: float = 1e-3,
         seed: int = 0,
+        pool: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.channels = positive_integer("channels", channels)
@@ -69,20 +66,24 @@ class AlphaNet(nn.Module):
         if not (hasattr(scales, "__len__") and len(scales) and all(map(_is_factor, scales))):
             raise ValueError(f"scales={scales!r} must list positive factors, such as (1.0, 0.5)")
         self.scales = tuple(map(float, scales))
-        self.root_first = alpha is not None and dim is not None and norm == "root"
+        if pool is not None and dim is not None:
+            raise ValueError(f"dim={dim!r} sketches α-pooling, which pool replaces; leave one out")
 
         self.backbone = backbone
-        self.pool: MeanPool | AlphaPool | CompactAlphaPool
+        self.pool: Any
         self.norm: nn.Module = nn.Identity()
-        if alpha is None:
-            self.pool, size = MeanPool(), self.channels
+        if pool is not None:
+            self.pool, size = pool, _size_of(pool, self.channels)
+        elif alpha is None:
+            self.pool, size, norm = MeanPool(), self.channels, "none"
         elif dim is None:
             self.pool, size = AlphaPool(alpha, learn=learn, eps=eps), self.channels**2
             _check_full_head(self.channels, self.num_classes)
         else:
             options: dict[str, Any] = {"alpha": alpha, "learn": learn, "eps": eps, "seed": seed}
             self.pool, size = CompactAlphaPool(channels, dim=dim, **options), dim
-        if alpha is not None:
+        self.root_first = isinstance(self.pool, CompactAlphaPool) and norm == "root"
+        if norm != "none":
             self.norm = nn.BatchNorm1d(size) if norm == "batch" else SignedSqrtNorm()
         self.dropout = nn.Dropout(dropout)
         self.classifier = nn.Linear(size, num_classes)
@@ -119,8 +120,8 @@ class AlphaNet(nn.Module):
             )
         maps = []
         for scale in self.scales:
-            size = [max(1, int(side * scale + 0.5)) for side in images.shape[2:]]
-            maps.append(self.backbone(images if scale == 1 else resized(images, size)))
+            scaled = images if scale == 1 else resized(images, _scaled(images.shape[2:], scale))
+            maps.append(self.backbone(scaled))
             found = tuple(maps[-1].shape) if isinstance(maps[-1], Tensor) else ()
             if len(found) != 4 or found[1] != self.channels:
                 raise ValueError(
@@ -141,6 +142,40 @@ class AlphaNet(nn.Module):
     def classify(self, descriptors: Tensor) -> Tensor:
         return self.classifier(self.dropout(descriptors).to(self.classifier.weight.dtype))
 
+    def descriptors(self, images: Tensor) -> Tensor:
+        return self.describe(self.features(images))
+
+    def split(self, image: Tensor) -> tuple[Tensor, Terms, list[Edges]]:
+        """The descriptor of one image (3, H, W), its term for each location, and their cells."""
+        maps, edges = self.features(image[None]), []
+        with full_precision(image.device):
+            descriptor, terms = self.describe(maps)[0], self._terms(maps)
+            terms.check(descriptor, type(self.pool).__name__)
+        for scale, each in zip(self.scales, maps, strict=True):
+            size = _scaled(image.shape[1:], scale)
+            rows, columns = cell_edges(self.backbone, image, size, each.shape[2:])
+            edges.append((rows * image.shape[1] / size[0], columns * image.shape[2] / size[1]))
+        return descriptor, terms, edges
+
+    def _terms(self, maps: list[Tensor]) -> Terms:
+        name, count = type(self.pool).__name__, sum(each[0, 0].numel() for each in maps)
+        if not hasattr(self.pool, "terms"):
+            raise TypeError(
+                f"{name} cannot be explained without a method terms(maps), which returns what each "
+                "location of one image adds to the pool's result, as (locations, size)"
+            )
+        given = self.pool.terms(maps, root=self.norm) if self.root_first else self.pool.terms(maps)
+        wanted = count, self.classifier.in_features
+        terms = Terms(given) if isinstance(given, Tensor) else given
+        if (found := getattr(terms, "located", torch.empty(wanted, device="meta")).shape) != wanted:
+            raise ValueError(f"{name}.terms must be (locations, size), {wanted}, not {(*found,)}")
+        if self.root_first:
+            return terms
+        if isinstance(self.norm, SignedSqrtNorm):
+            return terms.scaled(self.norm.scale(self.pool(maps, None)[0]))
+        ones = self.classifier.weight.new_ones(1, wanted[1])
+        return terms.scaled(self.norm(ones)[0])  # an explainer moves a batch norm's shift away
+
     @property
     def cell_offset(self) -> float:
         return getattr(self.backbone, "cell_offset", 0.0)
@@ -155,6 +190,20 @@ class AlphaNet(nn.Module):
 
     def extra_repr(self) -> str:
         return f"scales={self.scales}" + (", root before the sketch" if self.root_first else "")
+
+
+def _scaled(size: Sequence[int], scale: float) -> list[int]:
+    return [max(1, int(side * scale + 0.5)) for side in size]
+
+
+@torch.no_grad()
+def _size_of(pool: nn.Module, channels: int) -> int:
+    trial = copy.deepcopy(pool).eval().to("cpu", torch.float32)
+    ramp = torch.linspace(0, 1, 16 * channels, device="cpu", dtype=torch.float32)
+    pooled = trial([ramp.view(1, channels, 4, 4)], None)
+    if pooled.dim() != 2:
+        raise ValueError(f"a pool must return (batch, size), but returned {tuple(pooled.shape)}")
+    return pooled.shape[1]
 
 
 def _is_factor(scale: Any) -> bool:

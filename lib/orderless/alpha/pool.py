@@ -7,6 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from orderless.alpha.locations import Maps, Masks, full_precision, local_features
+from orderless.alpha.terms import OuterTerms, Terms
+
+
+class MeanPool(nn.Module):
+    """Global average pooling, over the same maps and masks as `AlphaPool`."""
+
+    def forward(self, x: Maps, mask: Masks = None) -> Tensor:
+        y, weights = local_features(x, mask)
+        return (y * weights).sum(1)
+
+    def terms(self, x: Maps) -> Tensor:
+        y, weights = local_features(x)
+        return (y * weights)[0]
 
 
 def signed_power(y: Tensor, alpha: Tensor | float, eps: float = 1e-3) -> Tensor:
@@ -40,6 +53,11 @@ class AlphaBase(nn.Module):
         """u and y / n, each (B, n, D), so that A = uᵀ (y / n)."""
         y, weights = local_features(maps, mask)
         return signed_power(y, self.alpha.to(y.dtype), self.eps), y * weights
+
+    def terms(self, x: Maps) -> Terms:
+        """What each location of one image adds to the result."""
+        u, y = self.factors(x)
+        return OuterTerms(u[0], y[0])
 
     def extra_repr(self) -> str:
         learn = isinstance(self.alpha, nn.Parameter)

@@ -1,14 +1,22 @@
 """Influence matching (Simon et al.): which regions of which training images caused a decision."""
 
-from orderless.influence.dual import ConvergenceWarning, DualClassifier, fit_dual
+import sys
+
+from orderless.influence.describing import describe_all
 from orderless.influence.explainer import Explainer
 from orderless.influence.explanation import Explanation, Match
+from orderless.influence.geometry import Cells
 from orderless.influence.grouping import cell_boxes, strongest_group
 from orderless.influence.matching import pair_kernel
 from orderless.influence.parts import Parts, part_matrix
 from orderless.influence.removal import LeaveOneOut
+from orderless.influence.solver import dual
+from orderless.influence.solver.dual import ConvergenceWarning, DualClassifier, fit_dual, folds
+
+sys.modules[f"{__name__}.dual"] = dual  # a released path
 
 __all__ = [
+    "Cells",
     "ConvergenceWarning",
     "DualClassifier",
     "Explainer",
@@ -17,7 +25,9 @@ __all__ = [
     "Match",
     "Parts",
     "cell_boxes",
+    "describe_all",
     "fit_dual",
+    "folds",
     "pair_kernel",
     "part_matrix",
     "strongest_group",

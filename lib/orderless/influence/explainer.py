@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,20 +15,22 @@ from torch import Tensor
 from orderless.alpha import AlphaNet
 from orderless.alpha.locations import full_precision
 from orderless.influence import storage
-from orderless.influence.dual import check_l2, count_classes, fit_dual
-from orderless.influence.explanation import Explanation, Heatmaps, Match
-from orderless.influence.grouping import Box, cell_boxes, share_inside, strongest_group
+from orderless.influence.describing import describe_all
+from orderless.influence.explanation import Explanation
+from orderless.influence.geometry import Box
 from orderless.influence.head import (
     check_memory,
     check_net,
     fold_shift,
     head_of,
-    maps_of,
     working_copy,
 )
-from orderless.influence.matching import Regions, inner_products
+from orderless.influence.matching import strongest_match
+from orderless.influence.model import Regions, regions_of
 from orderless.influence.removal import LeaveOneOut
+from orderless.influence.solver.dual import check_l2, count_classes, fit_dual
 from orderless.influence.training_set import (
+    Checked,
     check_repeatable,
     checked_image,
     example,
@@ -78,10 +80,12 @@ class Explainer:
         l2: float | None = None,
         class_names: Iterable[str] | None = None,
         progress: bool = True,
+        workers: int | None = None,
     ) -> Self:
         """Fit on a data set of (image, label), on the net's device. `net` is left as it is.
 
         `l2=None` cross-validates λ. `progress` shows bars, and prints a summary at the end.
+        `workers` is as in `describe_all`.
         """
         check_net(net)
         check_l2(l2)
@@ -96,15 +100,19 @@ class Explainer:
         own = working_copy(net)
         head = own.classifier
         original = fold_shift(own)
-        descriptors = head.weight.new_empty(len(train_set), head.in_features)
         prints = []
-        for index in _bar(len(train_set), "Describing training images", progress):
-            image, label = example(train_set, index)
-            with full_precision(descriptors.device):
-                descriptors[index] = own.describe(maps_of(own, image))[0]
-            if not descriptors[index].sum().isfinite():
-                raise ValueError(f"the net gives NaN or infinity for training image {index}")
-            prints.append(fingerprint(image, label))
+        with full_precision(head.weight.device):
+            regions_of(own, example(train_set, 0)[0])  # refuses a pool whose terms are wrong
+            descriptors = describe_all(
+                lambda images: own.descriptors(images.to(head.weight)),
+                Checked(train_set),
+                device=head.weight.device,
+                workers=workers,
+                progress=progress and "Describing training images",
+                seen=lambda _, sample: prints.append(fingerprint(*sample)),
+            )
+        if len(broken := (~descriptors.sum(1).isfinite()).nonzero()):
+            raise ValueError(f"the net gives NaN or infinity for training image {int(broken[0])}")
         fingerprints = torch.stack(prints)
         labels = fingerprints[:, 0].long()
         count_classes(labels, net.num_classes)
@@ -157,10 +165,9 @@ class Explainer:
             chosen, rival, contrast = self._contrast(logits, target, versus)
             inside, part = None, test.descriptor
             if region is not None:
-                cells = cell_boxes(test.grids, self.net.cell_offset)
-                inside = share_inside(cells, region, image.shape).to(part)
-                part = test.sums(inside[None])[0]
-            beta, similarity = self.beta @ contrast, inner_products(self.descriptors, part)
+                inside = test.cells.inside(region).to(part)
+                part = test.terms.sums(inside[None])[0]
+            beta, similarity = self.beta @ contrast, _inner_products(self.descriptors, part)
             influence = beta * similarity
             specific = beta * (similarity - similarity.mean())
 
@@ -172,13 +179,22 @@ class Explainer:
             ranked = (sign * ranking).argsort(descending=True, stable=True)
             shares = evidence / evidence.sum()
             matches = [
-                self._match(k, test, image, influence[k], shares[k], exact, inside)
+                strongest_match(
+                    k,
+                    self._train_regions(k),
+                    test,
+                    beta=float(beta[k]),
+                    influence=float(influence[k]),
+                    image_share=float(shares[k]),
+                    exact=exact,
+                    inside=inside,
+                )
                 for k in ranked[evidence[ranked] > 0][:top].tolist()
             ]
             original = F.linear(test.descriptor, self.original_weight, self.original_bias)
         return Explanation(
             image=image.detach().to("cpu", copy=True),
-            grids=test.grids,
+            grids=test.cells.grids,
             cell_offset=self.net.cell_offset,
             class_names=self.class_names,
             logits=logits,
@@ -192,6 +208,7 @@ class Explainer:
             matches=matches,
             original=int(original.argmax()) if self.original_trained else None,
             region=region,
+            cells=test.cells,
         )
 
     @torch.no_grad()
@@ -212,7 +229,7 @@ class Explainer:
         with full_precision(self.beta.device):
             test, logits = self._test_regions(image)
             contrast = self._contrast(logits, target, versus)[2]
-            return test.projections(contrast.to(logits.dtype) @ self.net.classifier.weight)
+            return test.terms.projections(contrast.to(logits.dtype) @ self.net.classifier.weight)
 
     @torch.no_grad()
     def gamma(
@@ -234,7 +251,8 @@ class Explainer:
         with full_precision(self.beta.device):
             test, logits = self._test_regions(image)
             beta = self.beta[index] @ self._contrast(logits, target, versus)[2]
-            return float(beta) * self._train_regions(index)[0].kernel(test, exact)
+            train = self._train_regions(index)[0].terms
+            return float(beta) * (train.kernel if exact else train.raw_kernel)(test.terms)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the weights, descriptors and β, atomically. The images are not included."""
@@ -289,12 +307,12 @@ class Explainer:
         return LeaveOneOut(self.descriptors, self.fingerprints[:, 0], self.beta, self.l2)
 
     def _test_regions(self, image: Tensor) -> tuple[Regions, Tensor]:
-        regions = Regions(self.net, maps_of(self.net, checked_image(image)))
+        regions = regions_of(self.net, checked_image(image))
         return regions, self.net.classify(regions.descriptor[None])[0]
 
     def _train_regions(self, index: int) -> tuple[Regions, Tensor, int]:
         image, label = same_example(self.train_set, index, self.fingerprints[index])
-        regions, fitted = Regions(self.net, maps_of(self.net, image)), self.descriptors[index]
+        regions, fitted = regions_of(self.net, image), self.descriptors[index]
         if not (regions.descriptor - fitted).norm() <= DRIFT * fitted.norm():
             raise ValueError(
                 f"training image {index} no longer gives its fitted descriptor: the image, the "
@@ -326,35 +344,6 @@ class Explainer:
             f"{len(self.class_names) - 1} nor the name of exactly one class"
         )
 
-    def _match(
-        self,
-        index: int,
-        test: Regions,
-        test_image: Tensor,
-        influence: Tensor,
-        image_share: Tensor,
-        exact: bool,
-        inside: Tensor | None,
-    ) -> Match:
-        train, image, label = self._train_regions(index)
-        kernel = (train.kernel(test, exact) * (1 if inside is None else inside)).cpu()
-        total = float(kernel.sum())
-        fractions = kernel / total if total else kernel
-        cells = [cell_boxes(each.grids, self.net.cell_offset) for each in (train, test)]
-        group = strongest_group(fractions, cells[0], cells[1])
-        return Match(
-            index=index,
-            label=label,
-            share=group.total * float(image_share),
-            image_share=float(image_share),
-            train_box=_in_pixels(group.train_box, image.shape),
-            test_box=_in_pixels(group.test_box, test_image.shape),
-            pair=group.pair,
-            image=image.cpu(),
-            grids=train.grids,
-            totals=Heatmaps(*(float(influence) * fractions.sum(axis) for axis in (1, 0))),
-        )
-
 
 def _bar(count: int, description: str, shown: bool) -> Iterable[int]:
     from tqdm import trange
@@ -362,5 +351,7 @@ def _bar(count: int, description: str, shown: bool) -> Iterable[int]:
     return trange(count, desc=description, leave=False, disable=not shown)
 
 
-def _in_pixels(box: Box, shape: Sequence[int]) -> Box:
-    return box[0] * shape[2], box[1] * shape[1], box[2] * shape[2], box[3] * shape[1]
+def _inner_products(rows: Tensor, vector: Tensor) -> Tensor:
+    """rows @ vector, in float64. One float32 sum over D² terms would be off in its fifth digit."""
+    pieces = zip(rows.split(2048, 1), vector.split(2048), strict=True)
+    return torch.stack([block @ piece for block, piece in pieces]).double().sum(0)

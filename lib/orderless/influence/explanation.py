@@ -1,38 +1,16 @@
 """One explained decision."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from orderless.influence.grouping import Box, Grids, spread
+from orderless.alpha.probe import tiles
+from orderless.influence.geometry import Box, Cells, Grids
+from orderless.influence.matching import Heatmaps, Match
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-class Heatmaps(NamedTuple):
-    train: Tensor
-    test: Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Match:
-    """A region of a training image, and the region of the test image that it matched.
-
-    Shares are fractions of all the evidence on their side. Boxes are (x0, y0, x1, y1) in pixels.
-    """
-
-    index: int  # in the training set
-    label: int
-    share: float  # of the two regions
-    image_share: float  # of the whole training image
-    train_box: Box
-    test_box: Box
-    pair: tuple[int, int]  # the strongest entry of γ
-    image: Tensor = field(repr=False)
-    grids: Grids = field(repr=False)
-    totals: Heatmaps = field(repr=False)  # γ summed for each location of either image
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +35,7 @@ class Explanation:
     matches: list[Match]
     original: int | None  # what the net's own last layer decides; None if it was never trained
     region: Box | None = None
+    cells: Cells | None = None
 
     @property
     def prediction(self) -> int:
@@ -89,14 +68,16 @@ class Explanation:
         Each sums to `influence[match.index]`. A number picks one of `matches`.
         """
         chosen = self.matches[match] if isinstance(match, int) else match
-        return Heatmaps(
-            spread(chosen.totals.train, chosen.grids, chosen.image.shape[1:], self.cell_offset),
-            spread(chosen.totals.test, self.grids, self.image.shape[1:], self.cell_offset),
-        )
+        train, test = self._cells_of(chosen), self._cells_of(self)
+        return Heatmaps(train.spread(chosen.totals.train), test.spread(chosen.totals.test))
+
+    def _cells_of(self, owner: "Match | Explanation") -> Cells:
+        size = owner.image.shape[1:]
+        return owner.cells or Cells([tiles(size, g, self.cell_offset) for g in owner.grids], size)
 
     def plot(self, *, heatmaps: bool = False, figure: Any = None) -> "Figure":
         """Draw the test image amid its matches, on a new figure or on a given (sub)figure."""
-        from orderless.influence.picture import draw
+        from orderless.views.matches import draw
 
         return draw(self, heatmaps, figure)
 

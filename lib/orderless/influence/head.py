@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from orderless import memory
 from orderless.alpha import AlphaNet
 from orderless.alpha.locations import widened
-from orderless.influence.coordinates import working_bytes
+from orderless.influence.solver.coordinates import working_bytes
 
 
 def check_net(net: Any) -> None:
@@ -52,8 +52,3 @@ def head_of(net: AlphaNet) -> dict[str, Any]:
         "root_before_sketch": net.root_first,
         "eps": [getattr(part, "eps", None) for part in (net.pool, net.norm)],
     }
-
-
-def maps_of(net: AlphaNet, image: Tensor) -> list[Tensor]:
-    # One image at a time: sizes may differ, and a GPU's rounding depends on the batch.
-    return net.features(image[None].to(net.classifier.bias))

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from orderless.alpha import AlphaNet
 from orderless.alpha.locations import full_precision
-from orderless.influence.grouping import coverage
-from orderless.influence.matching import Regions
+from orderless.influence.model import regions_of
 from orderless.influence.training_set import checked_image
 
 
@@ -22,7 +21,7 @@ class Parts:
 
     @torch.no_grad()
     def __init__(self, net: AlphaNet, image: Tensor, masks: Tensor) -> None:
-        pixels = checked_image(image)[None].to(net.classifier.bias)
+        pixels = checked_image(image)
         _check_masks(masks, image)
         if net.training:
             raise ValueError("the net is in training mode; call its eval() first")
@@ -31,17 +30,14 @@ class Parts:
                 "a batch-norm head shifts the descriptor, which no part accounts for; "
                 "pass explainer.net, in which the shift is part of the bias"
             )
-        maps = net.features(pixels)
-        with full_precision(pixels.device):
-            self._regions = Regions(net, maps)
-            self.descriptor = self._regions.descriptor
-            weights = masks.to(self.descriptor)
-            self._weights = coverage(weights, self._regions.grids, net.cell_offset)
+        self._net, self._regions = net, regions_of(net, pixels)
+        self.descriptor = self._regions.descriptor
+        self._weights = self._regions.cells.coverage(masks.cpu().double()).to(self.descriptor)
         self.area = self._weights.mean(1)
 
     @cached_property
     def _terms(self) -> Tensor:
-        return self._regions.sums(self._weights)
+        return self._regions.terms.sums(self._weights)
 
 
 @torch.no_grad()
@@ -57,12 +53,13 @@ def part_matrix(test: Parts, train: Parts, *, exact: bool = True) -> Tensor:
     >>> torch.allclose(part_matrix(a, b).sum(), a.descriptor @ b.descriptor)
     True
     """
-    if test._regions.net is not train._regions.net:
+    if test._net is not train._net:
         raise ValueError("the two images were described by different nets")
     with full_precision(test.descriptor.device):
         if exact:
             return (test._terms.double() @ train._terms.double().T).to(test.descriptor)
-        return test._weights @ test._regions.kernel(train._regions, exact=False) @ train._weights.T
+        kernel = test._regions.terms.raw_kernel(train._regions.terms)
+        return test._weights @ kernel @ train._weights.T
 
 
 def _check_masks(masks: Tensor, image: Tensor) -> None:

@@ -44,6 +44,19 @@ def example(train_set: Any, index: int) -> tuple[Tensor, int]:
     return checked_image(image, f"training image {index}"), label
 
 
+class Checked:
+    """A training set whose examples are checked as they are read."""
+
+    def __init__(self, train_set: Any) -> None:
+        self.train_set = train_set
+
+    def __len__(self) -> int:
+        return len(self.train_set)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return example(self.train_set, index)
+
+
 def check_repeatable(train_set: Any) -> None:
     for read in range(REPEATED_READS):
         index = read * len(train_set) // REPEATED_READS

@@ -2,3 +2,8 @@
 
 It needs the `notebooks` extra, and is not part of the public API.
 """
+
+from orderless import memory
+from orderless.lab.runs import study, sweep, training
+
+__all__ = ["memory", "study", "sweep", "training"]

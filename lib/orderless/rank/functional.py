@@ -4,7 +4,8 @@ import torch
 import torch.fx
 from torch import Tensor
 
-from orderless.rank import operator, reference
+from orderless.rank import reference
+from orderless.rank.kernels import operator
 from orderless.rank.window import PoolingError, Size, make_window
 
 torch.fx.wrap("rank_pool")

@@ -1,0 +1,1 @@
+"""The compact form of α-pooling, and its two routes."""

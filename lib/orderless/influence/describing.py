@@ -1,0 +1,80 @@
+"""Run a function of images over a whole data set."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+BATCH_PIXELS = {"cpu": 4 * 224**2, "other": 64 * 224**2}  # a CPU's caches favour small batches
+MOST_WAITING = 256  # images held back until others of their size arrive
+
+
+@torch.no_grad()
+def describe_all(
+    describe: Callable[[Tensor], Tensor],
+    data: Any,
+    *,
+    device: torch.device | str = "cpu",
+    workers: int | None = None,
+    progress: bool | str = False,
+    seen: Callable[[int, Any], None] | None = None,
+) -> Tensor:
+    """`describe(images)` for each (image, label) of a data set, stacked in its order.
+
+    Images of equal size share a batch. `workers` processes read them: by default none on a CPU,
+    whose cores the model needs. `progress` shows a bar, with that text if it is one. `seen` gets
+    each index and sample.
+
+    >>> data = [(torch.rand(3, 8 + k % 2, 8), 0) for k in range(5)]
+    >>> describe_all(lambda images: images.mean((2, 3)), data).shape
+    torch.Size([5, 3])
+    """
+    from tqdm import tqdm
+
+    if not len(data):
+        raise ValueError("the data set is empty")
+    on_cpu = torch.device(device).type == "cpu"
+    if workers is None:  # spawned workers would rerun a caller's script that has no main guard
+        forks = (
+            multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+        ) == "fork"
+        workers = min(8, os.cpu_count() or 1) if forks and not on_cpu else 0
+    # With a generator of its own, the loader leaves torch's random numbers alone.
+    options: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator()}
+    samples = DataLoader(data, batch_size=None, num_workers=workers, **options)
+    text = progress if isinstance(progress, str) else "Describing images"
+    found = None
+    with tqdm(total=len(data), desc=text, leave=False, disable=not progress) as bar:
+        for batch in _batches(samples, BATCH_PIXELS["cpu" if on_cpu else "other"], seen):
+            rows = describe(torch.stack([*batch.values()]).to(device))
+            if found is None:  # allocated once: small pieces would fragment the heap
+                found = rows.new_empty(len(data), *rows.shape[1:])
+            found[[*batch]] = rows
+            bar.update(len(batch))
+    assert found is not None
+    return found
+
+
+def _unchanged(sample: Any) -> Any:
+    return sample
+
+
+def _batches(
+    samples: Iterable[Any], pixels: int, seen: Callable[[int, Any], None] | None
+) -> Iterator[dict[int, Tensor]]:
+    waiting: dict[torch.Size, dict[int, Tensor]] = {}
+    for index, sample in enumerate(samples):
+        if seen:
+            seen(index, sample)
+        image = sample[0].clone()  # a data set may reuse its buffer
+        (alike := waiting.setdefault(image.shape, {}))[index] = image
+        # A tiny image's descriptor may be as long as a large one's.
+        if len(alike) * max(image[0].numel(), 64**2) >= pixels:
+            yield waiting.pop(image.shape)
+        elif sum(map(len, waiting.values())) >= MOST_WAITING:
+            yield waiting.pop(max(waiting, key=lambda shape: len(waiting[shape])))
+    yield from waiting.values()

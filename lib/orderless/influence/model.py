@@ -1,0 +1,36 @@
+"""What a model must offer to be explained: where its locations lie, their terms, its last layer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from orderless.alpha.probe import Edges
+from orderless.alpha.terms import Terms
+from orderless.influence.geometry import Cells
+
+
+class Model(Protocol):
+    """Its logits are `classifier(descriptors(images))`."""
+
+    @property
+    def classifier(self) -> nn.Linear: ...
+
+    def descriptors(self, images: Tensor) -> Tensor:
+        """(B, size) for images (B, 3, H, W)."""
+
+    def split(self, image: Tensor) -> tuple[Tensor, Terms, Sequence[Edges]]:
+        """One image's descriptor, its checked terms, and each map's cells."""
+
+
+class Regions(NamedTuple):
+    """One image, as a model sees it."""
+
+    descriptor: Tensor
+    terms: Terms
+    cells: Cells
+
+
+def regions_of(model: Model, image: Tensor) -> Regions:
+    descriptor, terms, edges = model.split(image.to(model.classifier.weight))
+    return Regions(descriptor, terms, Cells(edges, image.shape[1:]))

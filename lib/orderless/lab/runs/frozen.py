@@ -1,0 +1,90 @@
+"""A pretrained backbone whose feature maps are kept on disk, for all notebooks to share."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import joblib
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orderless.alpha import AlphaNet, TimmBackbone
+from orderless.alpha.probe import Edges
+from orderless.influence import describe_all
+from orderless.lab.paths import cache_folder
+from orderless.lab.runs.training import Job, has_bfloat16, mixed_precision
+
+# Known in advance, so that stored results can be found without loading any weights.
+CHANNELS = {
+    "resnet18.a1_in1k": 512,
+    "resnet50.a1_in1k": 2048,
+    "vgg11.tv_in1k": 512,
+    "vgg16.tv_in1k": 512,
+    "vit_small_patch14_dinov2.lvd142m": 384,
+    "convnext_tiny.fb_in22k": 768,
+}
+
+
+class FrozenBackbone(nn.Module):
+    """`TimmBackbone` without gradients. Its weights load when first needed.
+
+    Maps are filed under the pixels themselves, so a changed image never meets a stale one; `keep`
+    says whether to file them at all. `mixed` computes them in bfloat16 where that is faster.
+    """
+
+    def __init__(
+        self, name: str, stage: int | None = None, *, mixed: bool = False, keep: bool = True
+    ) -> None:
+        super().__init__()
+        self.name, self.stage, self.mixed, self.keep = name, stage, mixed, keep
+
+    def forward(self, images: Tensor) -> Tensor:
+        memory = joblib.Memory(cache_folder() if self.keep else None, compress=1, verbose=0)
+        lookup = memory.cache(_feature_map, ignore=["device"])
+        pixels = images.detach().cpu().float().contiguous().numpy()
+        mixed = self.mixed and has_bfloat16(images.device)
+        maps = [lookup(self.name, self.stage, mixed, each, images.device) for each in pixels]
+        return torch.from_numpy(np.stack(maps)).to(images)
+
+    def cell_edges(self, size: Sequence[int], grid: Sequence[int]) -> Edges:
+        return _model(self.name, self.stage, torch.device("cpu")).cell_edges(size, grid)
+
+    @property
+    def cell_offset(self) -> float:
+        return _model(self.name, self.stage, torch.device("cpu")).cell_offset
+
+    def extra_repr(self) -> str:
+        stage = "" if self.stage is None else f", stage={self.stage}"
+        return self.name + stage + (", mixed precision" if self.mixed else "")
+
+
+def by_each_head(
+    job: Job, net: AlphaNet, photos: Any, heads: Sequence[Callable[[list[Tensor]], Tensor]]
+) -> tuple[Tensor, ...]:
+    """(photos, size) for each of `heads`, which all pool the maps of one pass through `net`."""
+    sizes: list[int] = []
+
+    def side_by_side(images: Tensor) -> Tensor:
+        maps = net.features(images)
+        pieces = [head(maps) for head in heads]
+        sizes[:] = [piece.shape[1] for piece in pieces]
+        return torch.cat(pieces, 1)
+
+    return describe_all(side_by_side, photos, device=job.device, seen=job.count).split(sizes, 1)
+
+
+def _feature_map(
+    name: str, stage: int | None, mixed: bool, rgb: np.ndarray, device: torch.device
+) -> np.ndarray:
+    image = torch.from_numpy(rgb)[None].to(device, memory_format=torch.channels_last)
+    plain = torch.autocast(device.type, enabled=False)
+    with torch.no_grad(), mixed_precision(device, cpu_too=True) if mixed else plain:
+        return _model(name, stage, device)(image)[0].float().cpu().numpy()
+
+
+@cache
+def _model(name: str, stage: int | None, device: torch.device) -> Any:
+    with torch.random.fork_rng(devices=[]):  # or a run would depend on what is already cached
+        model: Any = TimmBackbone(name, stage=stage)
+    return model.eval().to(device, memory_format=torch.channels_last)

@@ -1,0 +1,1 @@
+"""The fast path behind `rank.functional`: a torch operator, and a back end for each device."""

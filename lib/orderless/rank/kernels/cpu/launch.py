@@ -1,0 +1,121 @@
+"""Launch the numba kernels on `torch.get_num_threads()` threads."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orderless.rank.kernels.cpu import passes
+from orderless.rank.kernels.cpu.simd import LANES
+from orderless.rank.kernels.cpu.threads import run_on_threads
+from orderless.rank.kernels.cpu.tiles import Plan
+from orderless.rank.window import Window
+
+CHUNK_ELEMENTS = 2**18  # less work than this is not worth waking a thread for
+PADDED_TILE_PIXELS = 2**20  # larger tiles hold only the channels that exist
+WIDE_TILE_ELEMENTS = 2**18  # a megabyte of floats, as much as a core's cache holds
+STORED_AS = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
+
+
+def forward(
+    x: Tensor,
+    weights: Tensor | None,
+    out: Tensor,
+    taps: Tensor,
+    ranks: int,
+    window: Window,
+    channels_last: bool,
+) -> None:
+    arguments = *map(_flat, (x, weights, out, taps)), (0,) * ranks
+    _run(passes.forward, arguments, x, window, channels_last)
+
+
+def backward(
+    grad: Tensor,
+    taps: Tensor,
+    x: Tensor | None,
+    weights: Tensor | None,
+    grad_x: Tensor,
+    window: Window,
+    channels_last: bool,
+) -> Tensor | None:
+    batch, channels, ranks = taps.shape[:3]
+    sums = np.zeros(0 if x is None else batch * ranks * channels)
+    arguments = *map(_flat, (grad, taps, x, weights, grad_x)), sums, (0,) * ranks
+    _run(passes.backward, arguments, grad_x, window, channels_last)
+    return None if x is None else torch.from_numpy(sums.reshape(batch, ranks, channels))
+
+
+def _flat(tensor: Tensor | None) -> np.ndarray | None:
+    """A dense tensor's memory, in whatever order it lies."""
+    if tensor is None:
+        return None
+    stored = tensor.view(STORED_AS[tensor.dtype]) if tensor.dtype in STORED_AS else tensor
+    return stored.numpy(force=True).ravel("K")
+
+
+def _run(
+    kernel: Callable[..., None],
+    arguments: Sequence[Any],
+    x: Tensor,
+    window: Window,
+    channels_last: bool,
+) -> None:
+    """Run all jobs, for an input like x."""
+    threads, stored = torch.get_num_threads(), arguments[0].dtype
+    work = _planned(x.shape, x.dtype, window, channels_last, threads)
+    unclaimed = iter(range(0, work.jobs, work.step))
+
+    def claim_jobs() -> None:
+        memory = None  # allocated only by threads that get a job
+        for start in unclaimed:
+            memory = memory or (
+                np.empty(work.room, stored),
+                np.empty(work.float_room, np.promote_types(stored, np.float32)),
+                np.empty(2 * window.taps, np.int64),
+            )
+            kernel(*arguments, work.numbers, *memory, start, min(start + work.step, work.jobs))
+
+    run_on_threads(claim_jobs, threads if work.jobs > work.step else 1)
+
+
+class _Work(NamedTuple):
+    numbers: tuple[int, ...]  # see passes.py
+    room: int  # for one thread's tiles of an input and an output
+    float_room: int  # for its tile of the input's gradient
+    jobs: int
+    step: int  # jobs to claim at once
+
+
+@lru_cache(maxsize=256)
+def _planned(
+    shape: torch.Size, dtype: torch.dtype, window: Window, channels_last: bool, threads: int
+) -> _Work:
+    batch, channels, *size = shape
+    pixels, windows = math.prod(size), math.prod(window.output_size(size))
+    if channels_last and channels % LANES == 0:
+        parts = 1 if threads == 1 else math.ceil(2 * threads / batch)  # of a sample
+        if dtype in STORED_AS:
+            parts = max(parts, math.ceil(pixels * channels / WIDE_TILE_ELEMENTS))
+        width = LANES * math.ceil(channels / LANES / parts)
+        plan = Plan(batch, channels, 1, in_place=1, width=width, pitch=channels)
+        adding = plan._replace(in_place=0, pitch=width) if dtype in STORED_AS else plan
+    else:
+        pitch = LANES if pixels <= PADDED_TILE_PIXELS else min(LANES, channels)
+        plan = adding = Plan(batch, channels, int(channels_last), 0, LANES, pitch)
+
+    def room(of: Plan, vectors: int) -> int:
+        return (not of.in_place) * vectors * of.pitch + 3 * LANES  # to align, and a last vector
+
+    return _Work(
+        numbers=tuple(chain(plan, *window.axes(size), adding)),
+        room=room(plan, pixels + windows),
+        float_room=room(adding, pixels),
+        jobs=batch * math.ceil(channels / plan.width),
+        step=math.ceil(CHUNK_ELEMENTS / (pixels * plan.width)),
+    )

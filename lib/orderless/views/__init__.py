@@ -1,0 +1,1 @@
+"""Pictures and the widget. They import results, and are loaded only to draw."""
