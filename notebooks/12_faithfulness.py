@@ -10,15 +10,11 @@
 # # Are the explanations true?
 #
 # Simon et al. show pictures of influential training regions, but never test them. Here are four
-# tests with an answer that we can check: remove training photos, hide test regions, flip labels,
-# and plant a shortcut. Simple baselines and captum's methods take the same tests, on the same
-# model.
+# tests with an answer that we can check: plant a shortcut, hide test regions, remove training
+# photos, and flip labels. Our side of each is the call that a user makes. Simple baselines and
+# captum's methods take the same tests, on the same model.
 #
-# In short: in part. The ranking finds flipped labels well, and hiding the regions that γ names
-# lowers the logit more than hiding Grad-CAM's. But contribution predicts removal worse than
-# influence functions do, and about as well as nearest neighbours, so we add a Newton step as a
-# second score. And the top match seldom shows a planted mark, although the evidence summed over all
-# training photos mostly does.
+# In short: SUMMARY
 #
 # With the stored results this notebook redraws in seconds, but for one figure that needs the data
 # set. Measuring everything again takes about half an hour on one core; each sweep prints its own
@@ -33,11 +29,11 @@ threads = 1  # per run
 
 # %%
 import copy
-import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +43,6 @@ import torch.nn.functional as F
 from captum.attr import LayerGradCam
 from captum.influence import TracInCPFast
 from captum.influence._core.arnoldi_influence_function import ArnoldiInfluenceFunction
-from matplotlib.axes import Axes
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
@@ -55,14 +50,14 @@ from torch.utils.data import TensorDataset
 
 from orderless import AlphaNet, Explainer
 from orderless.influence import (
-    Cells,
     DualClassifier,
-    LeaveOneOut,
+    Explanation,
+    LeaveOneOutByClass,
     describe_all,
     fit_dual,
-    strongest_group,
 )
-from orderless.lab.data.tasks import Task
+from orderless.lab.data.planted import KINDS, Planted, other_classes, share_of_class
+from orderless.lab.data.tasks import Task, spaced
 from orderless.lab.runs.code import Remembered
 from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone
 from orderless.lab.runs.study import Study
@@ -70,83 +65,245 @@ from orderless.lab.runs.sweep import sweep
 from orderless.lab.runs.training import Job, Row
 from orderless.lab.show import style
 from orderless.lab.show.display import say, show_figure, show_table
-from orderless.lab.show.stats import Estimate, direction, estimate, proportion
+from orderless.lab.show.stats import Estimate, estimate, proportion
+from orderless.lab.tools.benchmark import added_gigabytes, in_new_process, milliseconds
 
 study = Study("12_faithfulness", profile, device, retrain, executor, threads)
 
 # %% [markdown]
-# ## One model for all
+# ## The model
 #
-# A frozen backbone, α=1.5 and a last layer with a cross-validated λ. Only that layer has seen the
-# training photos, so every method can be given the whole truth about it. We write the descriptors
-# in an orthonormal basis of their own span. That changes no logit and no gradient's inner product,
-# and spares the other methods most of their work.
+# A frozen backbone, a pool, and a last layer with a cross-validated λ. Only that layer has seen the
+# training photos, so every method can be given the whole truth about it. Unless a test says
+# otherwise, the pool is compact α-pooling at α=1.5.
+#
+# The settings of reasons, such as the size of a box, were chosen on CUB's classes 1 to 8. So we
+# measure on classes 9 to 20.
 
 # %%
 BIRDS = study.pick(
-    quick=Task("drawn", 128), standard=Task("cub-20", 448), paper=Task("cub-20", 448)
+    quick=Task("drawn", 128), standard=Task("cub-12", 224), paper=Task("cub-12", 448)
 )
 RESNET = "resnet18.a1_in1k"
+HEADS = {"mean": {"alpha": None}, "full": {}, "compact": {"dim": 8192}}
 
 
 @dataclass(frozen=True)
 class Run:
     test: str
+    head: str = "compact"
     seed: int = 0
     task: Task = BIRDS
     backbone: str = study.pick(quick=RESNET, standard=RESNET, paper="vgg16.tv_in1k")
-    queries: int = study.pick(quick=4, standard=60, paper=60)
-    removed: tuple[int, ...] = study.pick(quick=(1, 2), standard=(1, 3, 10), paper=(1, 3, 10))
+    queries: int = study.pick(quick=3, standard=60, paper=60)
+    removed: tuple[int, ...] = study.pick(quick=(1, 2), standard=(1, 10), paper=(1, 10))
     halves: int = study.pick(quick=8, standard=100, paper=100)
-    hidden: tuple[float, ...] = (0.05, 0.1, 0.2)
     directions: int = study.pick(quick=10, standard=400, paper=400)  # of the Hessian, in captum
 
 
 def network(run: Run, classes: int = 2) -> AlphaNet:
     backbone = FrozenBackbone(run.backbone, mixed=True)
-    return AlphaNet(backbone, CHANNELS[run.backbone], classes, learn=False, dim=8192)
+    return AlphaNet(backbone, CHANNELS[run.backbone], classes, learn=False, **HEADS[run.head])
 
 
-def described(net: AlphaNet, photos: Any) -> Tensor:
-    return describe_all(net.descriptors, photos, device=net.classifier.bias.device).cpu()
+def explainer_of(run: Run, photos: Any, device: torch.device) -> Explainer:
+    net = network(run, len(photos.class_names)).to(device)
+    return Explainer.fit(net, photos, class_names=photos.class_names, progress=False)
 
+
+FOOTER = f"{BIRDS.describe()}. Frozen {Run.backbone} at {BIRDS.size} pixels."
+
+# %% [markdown]
+# ## Test 1: find a planted shortcut
+#
+# We paste a mark, at a random place, on 80% of one class's training photos, and fit. Then we paste
+# it on the test photos of the other classes. Where that turns a decision into the marked class, we
+# know why. A true explanation has a box on the mark in the test photo, and another on the mark in a
+# training photo.
+#
+# There are three marks, a logo, a line of text and a dotted tile, and each is planted on two
+# classes in turn. A box *holds* a mark if it has at least half of its area, and covers at most a
+# quarter of the photo.
 
 # %%
-class Model(NamedTuple):
-    basis: Tensor  # (8192, N): `descriptors @ basis` are coordinates
-    z: Tensor  # the training photos', (N, N)
-    labels: Tensor
-    dual: DualClassifier
-
-    @property
-    def penalty(self) -> float:
-        """λN, which weighs ‖W‖² against the summed loss. Refits keep it."""
-        return self.dual.l2 * len(self.z)
+PLANTINGS = study.pick(quick=1, standard=6, paper=6)
 
 
-def model_of(descriptors: Tensor, labels: Tensor, l2: float | None = None) -> Model:
-    basis = torch.linalg.svd(descriptors.double(), full_matrices=False).Vh.T
-    z = descriptors.double() @ basis
-    return Model(basis, z, labels, fit_dual(z, labels, l2=l2))
-
-
-@Remembered
-def fitted(task: Task, backbone: str, device: torch.device) -> tuple[Model, Tensor, Tensor]:
-    """The model, the test photos' coordinates, and the class that it decides for each."""
-    photos, test = task.load()
-    with torch.random.fork_rng(devices=[]):  # or a run would depend on what is already cached
-        net = network(Run("", backbone=backbone)).to(device)
-    model = model_of(described(net, photos), photos.labels)
-    unseen = described(net, test).double() @ model.basis
-    return model, unseen, model.dual.logits(unseen).argmax(1)
-
-
-def spaced(count: int, total: int) -> list[int]:
-    return np.unique(np.linspace(0, total - 1, count).astype(int)).tolist()
+def planted(run: Run) -> tuple[Planted, Planted, int]:
+    """The training and test sets, and the marked class. The seed picks it, and the mark."""
+    (photos, test), kind = run.task.load(), KINDS[run.seed % len(KINDS)]
+    target = spaced(PLANTINGS, len(photos.class_names))[run.seed]
+    marked = Planted(photos, share_of_class(photos, target, 0.8, kind))
+    return marked, Planted(test, other_classes(test, target, kind)), target
 
 
 # %% [markdown]
-# ## Two different questions
+# We judge the first reason with its first match, and beside it the first match of the paper's view.
+# Every turned decision counts.
+
+
+# %%
+def plant_and_find(run: Run, job: Job) -> list[Row]:
+    photos, test, target = planted(run)
+    explainer = explainer_of(run, photos, job.device)
+    before, after = (
+        describe_all(explainer.net, each, device=job.device).argmax(1)
+        for each in (test.photos, test)
+    )
+    rows: list[Row] = [{"tried": len(test.marks)}]
+    for index in ((before != target) & (after == target)).nonzero().flatten().tolist():
+        job.report(f"photo {index}")
+        e = explainer.explain(test[index][0], target=target, top=1)
+        held = [test.holds(index, reason.box) for reason in e.reasons]
+        taught = [photos.holds(m.index, m.train_box) for r in e.reasons[:1] for m in r.matches[:1]]
+        paired = [
+            test.holds(index, m.test_box) and photos.holds(m.index, m.train_box) for m in e.matches
+        ]
+        rows.append(
+            {
+                "photo": index,
+                "mark": test.marks[index],
+                "first reason, both ends": any(held[:1]) and any(taught),
+                "first reason, this photo": any(held[:1]),
+                "any reason, this photo": any(held),
+                "the paper's view, both ends": any(paired),
+            }
+        )
+    return rows
+
+
+mark_runs = [Run("mark", head, seed) for seed in range(PLANTINGS) for head in HEADS]
+marks = sweep(study, "marks", mark_runs, network, plant_and_find)
+
+# %%
+BOTH_ENDS = "first reason, both ends"
+RULES = [
+    BOTH_ENDS,
+    "first reason, this photo",
+    "any reason, this photo",
+    "the paper's view, both ends",
+]
+turned = marks.reindex(columns=marks.columns.union(["photo", "mark", *RULES])).dropna(
+    subset="photo"
+)
+by_head = {head: turned[turned["head"] == head] for head in HEADS}
+found = {
+    head: {"turned decisions": f"{len(own)} of {marks[marks['head'] == head].tried.sum():.0f}"}
+    | {f"{rule} (%)": proportion(own[rule]) for rule in RULES}
+    | {f"{BOTH_ENDS}: {kind} (%)": proportion(own[own.mark == kind][BOTH_ENDS]) for kind in KINDS}
+    for head, own in by_head.items()
+}
+show_table(study, pd.DataFrame(found).rename_axis(columns="head"), "faithfulness_marks")
+
+# %% [markdown]
+# The intervals are Wilson's, over the turned decisions. A weak mark turns only decisions that were
+# close already, and there the bird may well add more to the score than the mark does. Here is the
+# middle one of the compact head's turned decisions.
+
+# %% tags=["photos"]
+if len(by_head["compact"]):
+    example = by_head["compact"].iloc[len(by_head["compact"]) // 2]
+    marked_photos, marked_test, _ = planted(Run("mark", seed=example.seed))
+    caught = explainer_of(Run("mark"), marked_photos, study.device)
+    image, label = marked_test[int(example.photo)]
+    mark_figure, (panel,) = style.explanations(1)
+    caught.explain(image).plot(figure=panel, label=label)
+    which = "Compact α-pooling. The middle one of the decisions that a planted mark turned."
+    show_figure(study, mark_figure, "faithfulness_mark", f"{FOOTER} {which}", photo=True)
+
+# %% [markdown]
+# ## Test 2: hide the first reason
+#
+# If a region made the score, the score should drop without it. We paint the first reason's box
+# grey, and run the photo through the whole network again.
+#
+# The rival is Grad-CAM (Selvaraju et al.), captum's, on the backbone's last map. It hides the same
+# area in two ways: its highest pixels wherever they lie, and the box of that size in which it is
+# highest. A box at a random place shows what any grey patch does.
+
+
+# %%
+class Head(nn.Module):
+    """From the feature map to the logits, with a layer for Grad-CAM to watch."""
+
+    def __init__(self, net: AlphaNet) -> None:
+        super().__init__()
+        self.net, self.map = net, nn.Identity()
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.net.classify(self.net.describe(self.map(features)))
+
+
+# %%
+def masks_to_hide(net: AlphaNet, e: Explanation) -> dict[str, Tensor]:
+    """Booleans (H, W), all with the same area."""
+    head, size = Head(net), e.image.shape[1:]
+    watched = net.features(e.image[None].to(net.classifier.bias))[0].requires_grad_()
+    cam = LayerGradCam(head, head.map).attribute(watched, e.target).detach().cpu()
+    heat = F.interpolate(cam, size, mode="bilinear")[0]
+    x0, y0, x1, y1 = map(round, e.reasons[0].box)
+    height, width = y1 - y0, x1 - x0
+
+    def box_at(top: int, left: int) -> Tensor:
+        mask = torch.zeros(size, dtype=torch.bool)
+        mask[top : top + height, left : left + width] = True
+        return mask
+
+    boxes = F.avg_pool2d(F.avg_pool2d(heat, (height, 1), 1), (1, width), 1)[0]
+    return {
+        "first reason": box_at(y0, x0),
+        "Grad-CAM, pixels": heat.flatten().argsort(descending=True).argsort().view(size)
+        < height * width,
+        "Grad-CAM, box": box_at(*divmod(int(boxes.argmax()), boxes.shape[1])),
+        "random box": box_at(*(int(torch.randint(side, ())) for side in boxes.shape)),
+    }
+
+
+def hide_and_rerun(run: Run, job: Job) -> list[Row]:
+    (photos, test), rows = run.task.load(), []
+    explainer = explainer_of(run, photos, job.device)
+    uncached = copy.deepcopy(explainer.net)
+    uncached.backbone.keep = False
+    for index in spaced(2 * run.queries, len(test)):
+        job.report(f"photo {index}")
+        if (e := explainer.explain(test[index][0])).reasons:
+            masks = masks_to_hide(explainer.net, e)
+            images = torch.stack([e.image.masked_fill(mask, 0.5) for mask in masks.values()])
+            after = uncached(images.to(job.device))[:, e.target].tolist()
+            rows.append({name: round(e.score - x, 3) for name, x in zip(masks, after, strict=True)})
+    return rows
+
+
+hiding = sweep(study, "hiding", [Run("hiding", head) for head in HEADS], network, hide_and_rerun)
+
+# %%
+HIDDEN = ["first reason", "Grad-CAM, pixels", "Grad-CAM, box", "random box"]
+drops = {head: own[HIDDEN] for head, own in hiding.groupby("head", sort=False)}
+hiding_figure, panels = style.subplots(1, len(drops), size=(12, 3), sharey=True)
+for axes, (head, own) in zip(panels, drops.items(), strict=True):
+    style.dots(
+        axes,
+        {name: estimate(own[name]) for name in HIDDEN},
+        "drop in score (logits)",
+        f"The {head} head",
+    )
+tested = f"95% intervals over {len(drops['mean'])} test photos. Further right is better."
+show_figure(study, hiding_figure, "faithfulness_hiding", f"{FOOTER} {tested}")
+
+# %% [markdown]
+# Those intervals are mostly the difference between photos. Paired by photo, the first reason's drop
+# minus each rival's is:
+
+# %%
+leads = {
+    head: {name: estimate(own["first reason"] - own[name]) for name in HIDDEN[1:]}
+    for head, own in drops.items()
+}
+shown_leads = {head: {k: f"{lead:+.2f}" for k, lead in own.items()} for head, own in leads.items()}
+show_table(study, pd.DataFrame(shown_leads).rename_axis(columns="head"), "faithfulness_locations")
+
+# %% [markdown]
+# ## Test 3: remove training photos, and refit
 #
 # Our influence, $\beta_{kc} \langle z_k, \tilde z \rangle$, is training photo $k$'s
 # **contribution** to the logit as it stands. It does not say what **removing** the photo would do.
@@ -161,14 +318,48 @@ def spaced(count: int, total: int) -> list[int]:
 #
 # $$\tilde J H^{-1} J_k^\top \, \big(I - \Lambda_k J_k H^{-1} J_k^\top\big)^{-1} r_k.$$
 #
-# Drop the bracket, and this is the influence function of Koh and Liang. In the dual form $H^{-1}$
-# costs one $N \times N$ factorisation per class. `LeaveOneOut` does that, and
-# `explain(image, order="removal")` ranks by it.
+# Drop the bracket, and this is the influence function of Koh and Liang. `explainer.removal` takes
+# that step, and `explain(image, order="removal")` ranks by it: it is the ranking that we recommend
+# for this question. Where the whole Hessian does not fit in memory, they keep only the class's own
+# block of it, which we test too.
 #
-# ## The methods
+# The other methods work on the same last layer. We write its descriptors in an orthonormal basis of
+# their own span, which changes no logit and no gradient's inner product, and spares them most of
+# their work.
+
+
+# %%
+class Model(NamedTuple):
+    z: Tensor  # the training photos' coordinates, (N, N)
+    labels: Tensor
+    dual: DualClassifier
+
+    @property
+    def penalty(self) -> float:
+        """λN, which weighs ‖W‖² against the summed loss. Refits keep it."""
+        return self.dual.l2 * len(self.z)
+
+
+@Remembered
+def fitted(run: Run, device: torch.device) -> tuple[Explainer, Model, Tensor]:
+    """The explainer, its last layer in coordinates, and the test photos' coordinates."""
+    photos, test = run.task.load()
+    with torch.random.fork_rng(devices=[]):  # or a run would depend on what is already cached
+        explainer = explainer_of(run, photos, device)
+    known = explainer.descriptors.cpu().double()
+    basis = torch.linalg.svd(known, full_matrices=False).Vh.T
+    unseen = describe_all(explainer.net.descriptors, test, device=device).cpu().double() @ basis
+    dual = fit_dual(known @ basis, photos.labels, l2=explainer.l2)
+    return explainer, Model(known @ basis, photos.labels, dual), unseen
+
+
+# %% [markdown]
+# Each method scores every training photo for a query and a class. Each rival also says how suspect
+# a training photo's label is, for the last test.
 #
-# Each method scores every training photo for a query and a class. Each also says how suspect a
-# training photo's label is, mostly by the photo's influence on itself.
+# Three baselines need no theory. Chance gets a fair start: it draws from the class in question. The
+# nearest neighbours are that class's photos, by their similarity to the query above the mean; a
+# label is suspect if the photo's ten neighbours have another. β alone ignores the query.
 
 
 # %%
@@ -177,32 +368,6 @@ class Method(NamedTuple):
     suspicion: Callable[[], Tensor]  # (N,)
 
 
-def contribution(model: Model, run: Run, specific: bool) -> Method:
-    def scores(queries: Tensor, classes: Tensor) -> Tensor:
-        z = model.z - specific * model.z.mean(0)
-        return model.dual.beta.T[classes] * (queries @ z.T)
-
-    return Method(scores, lambda: scores(model.z, model.labels).diagonal())
-
-
-def newton(model: Model, run: Run, first_order: bool) -> Method:
-    without = LeaveOneOut(model.z, model.labels, model.dual.beta, model.dual.l2)
-    one_hot = torch.eye(model.dual.beta.shape[1])
-
-    def scores(queries: Tensor, classes: Tensor) -> Tensor:
-        pairs = zip(queries, one_hot[classes], strict=True)
-        return torch.stack([without.falls(*pair, first_order=first_order) for pair in pairs])
-
-    return Method(scores, lambda: scores(model.z, model.labels).diagonal())
-
-
-# %% [markdown]
-# Three baselines need no theory. Chance gets a fair start: it draws from the class in question. The
-# nearest neighbours are that class's photos, by their similarity to the query above the mean; a
-# label is suspect if the photo's ten neighbours have another. β alone ignores the query.
-
-
-# %%
 def chance(model: Model, run: Run) -> Method:
     def scores(queries: Tensor, classes: Tensor) -> Tensor:
         return torch.rand(len(classes), len(model.z)) * (model.labels == classes[:, None])
@@ -292,24 +457,19 @@ def arnoldi(model: Model, run: Run) -> Method:
 
 
 # %%
-METHODS = {
-    "specific influence": partial(contribution, specific=True),
-    "influence": partial(contribution, specific=False),
-    "Newton step": partial(newton, first_order=False),
-    "influence function, exact": partial(newton, first_order=True),
+RIVALS = {
     "influence function, captum": arnoldi,
     "TracIn, captum": tracin,
     "nearest neighbours": neighbours,
     "β alone": beta_alone,
     "random": chance,
 }
-FOOTER = f"{BIRDS.describe()}. Frozen {Run.backbone} at {BIRDS.size} pixels, α=1.5."
+ORDERS = {"Newton step": "removal", "specific influence": "specific", "influence": "influence"}
 
 # %% [markdown]
-# ## Test 1: remove photos, and refit
-#
 # For evenly spaced test photos, we remove each method's top training photos, fit the last layer
-# again, and measure how far the decided class's logit falls.
+# again, and measure how far the predicted class's score drops. Ours are the `matches` that
+# `explain` lists.
 #
 # That tests the top of a ranking. The **linear datamodeling score** (Park et al.) tests all of it.
 # We refit on random halves of the training set. If a method is right, the sum of its scores over a
@@ -323,13 +483,6 @@ def refitted(model: Model, kept: Tensor, queries: Tensor) -> Tensor:
     return fit_dual(model.z[kept], model.labels[kept], l2=l2).logits(queries)
 
 
-def top_photos(name: str, model: Model, scores: Tensor, classes: Tensor, count: int) -> Tensor:
-    """(Q, count). Like `explain`, our own rankings list only the photos that raise the logit."""
-    if name in ("specific influence", "influence", "Newton step"):
-        scores = scores.masked_fill(model.dual.beta.T[classes] <= 0, -torch.inf)
-    return scores.topk(count).indices
-
-
 def random_half(labels: Tensor) -> Tensor:
     """A mask. It is drawn again if a class is absent, which has no best bias."""
     while True:
@@ -339,432 +492,200 @@ def random_half(labels: Tensor) -> Tensor:
 
 
 # %%
+def rankings(
+    run: Run, job: Job, some: list[int], classes: Tensor
+) -> dict[str, tuple[Tensor, list]]:
+    """Each method's scores (Q, N), and its top photos for each query."""
+    explainer, model, unseen = fitted(run, job.device)
+    queries = [(run.task.load()[1][q][0], int(c)) for q, c in zip(some, classes, strict=True)]
+    found, most = {}, max(run.removed)
+    for name, order in ORDERS.items():
+        job.report(name)
+        each = [explainer.explain(x, target=c, order=order, top=most) for x, c in queries]
+        if order == "removal":
+            scores = [explainer.removal(x, target=c) for x, c in queries]
+        else:
+            scores = [getattr(e, order) for e in each]
+        found[name] = torch.stack(scores).cpu(), [[m.index for m in e.matches] for e in each]
+    by_class = LeaveOneOutByClass(model.z, model.dual.beta, model.dual.l2)
+    pairs = zip(unseen[some], F.one_hot(classes, model.dual.beta.shape[1]), strict=True)
+    others = {"Newton step, by class": torch.stack([by_class.falls(*pair) for pair in pairs])}
+    others |= {
+        name: make(model, run).scores(unseen[some], classes) for name, make in RIVALS.items()
+    }
+    return found | {name: (s, s.topk(most).indices.tolist()) for name, s in others.items()}
+
+
 def remove_and_refit(run: Run, job: Job) -> list[Row]:
-    model, unseen, decided = fitted(run.task, run.backbone, job.device)
-    everyone, whole = torch.arange(len(model.z)), model.dual.logits(unseen)
+    _, model, unseen = fitted(run, job.device)
+    some = spaced(run.queries, len(unseen))
+    whole, everyone = model.dual.logits(unseen[some]), torch.arange(len(model.z))
+    predicted = torch.arange(len(some)), whole.argmax(1)
     halves = torch.stack([random_half(model.labels) for _ in range(run.halves)])
-    outcomes = torch.stack([refitted(model, half, unseen) for half in halves], 2)
-    outcomes = outcomes[range(len(unseen)), decided]  # (query, half)
+    outcomes = torch.stack([refitted(model, half, unseen[some])[predicted] for half in halves], 1)
 
     @cache
-    def falls_without(removed: frozenset[int]) -> Tensor:
-        return whole - refitted(model, ~torch.isin(everyone, torch.tensor([*removed])), unseen)
+    def drops_without(removed: frozenset[int]) -> Tensor:
+        kept = ~torch.isin(everyone, torch.tensor([*removed]))
+        return (whole - refitted(model, kept, unseen[some]))[predicted]
 
     rows = []
-    for name, prepare in METHODS.items():
-        job.report(name)
-        scores = prepare(model, run).scores(unseen, decided).double()
-        pairs = zip(scores @ halves.T.double(), outcomes, strict=True)
+    for name, (scores, tops) in rankings(run, job, some, predicted[1]).items():
+        job.report(f"refits for {name}")
+        pairs = zip(scores.double() @ halves.T.double(), outcomes, strict=True)
         rows.append({"method": name, "lds": [round(spearmanr(*pair)[0], 3) for pair in pairs]})
         for count in run.removed:
-            tops = top_photos(name, model, scores, decided, count).tolist()
-            some = spaced(run.queries, len(unseen))
-            falls = [falls_without(frozenset(tops[q]))[q, decided[q]] for q in some]
-            rows[-1][f"top {count}"] = [round(float(fall), 4) for fall in falls]
-    right = decided == run.task.load()[1].labels
-    return [row | {"l2": model.dual.l2, "accuracy": right.double().mean().item()} for row in rows]
-
-
-removal = sweep(study, "removal", [Run("removal")], network, remove_and_refit).set_index("method")
-say(f"The model has λ={removal.l2.iloc[0]:g}, and {removal.accuracy.iloc[0]:.1%} test accuracy.")
-
-
-# %%
-def dots(axes: Axes, points: dict[str, Estimate], label: str, title: str) -> None:
-    """A row for each method, with its 95% interval."""
-    for name, point in reversed(points.items()):
-        axes.errorbar(point.mean, name, xerr=point.margin, fmt="o", color=style.colour(name))
-    axes.set(xlabel=label, title=title)
-
-
-FEWEST, MOST = (f"top {count}" for count in (Run.removed[0], Run.removed[-1]))
-removal_figure, panels = style.subplots(1, 3, size=(12, 4.1), sharey=True)
-for axes, top in zip(panels, (FEWEST, MOST), strict=False):
-    dots(axes, removal[top].map(estimate).to_dict(), "fall in the logit", f"Without the {top}")
-dots(panels[2], removal.lds.map(estimate).to_dict(), "rank correlation", "Linear datamodeling")
-counts = (
-    f"95% intervals over {len(removal[MOST].iloc[0])} test photos; on the right over all "
-    f"{len(removal.lds.iloc[0])}, with {Run.halves} halves. Further right is better."
-)
-show_figure(study, removal_figure, "faithfulness_removal", f"{FOOTER} {counts}")
-
-# %% [markdown]
-# ## Test 2: hide test regions
-#
-# Now the other end of a match. We rank the test photo's locations, paint the top ones grey, and run
-# the photo through the whole network again.
-#
-# Exact γ and Eq. 4 each come in two forms: summed over all training photos, and over the five that
-# the picture shows. Eq. 4's sum is $u_j^\top (\sum_k \beta_k A_k) \, y_j$, where $A_k$ is a
-# training photo's pooled matrix. Grad-CAM (Selvaraju et al.) is captum's, on the backbone's last
-# map.
-
-
-# %%
-class Head(nn.Module):
-    """From the feature map to the logits, with a layer for Grad-CAM to watch."""
-
-    def __init__(self, net: AlphaNet) -> None:
-        super().__init__()
-        self.net, self.map = net, nn.Identity()
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.net.classify(self.net.describe(self.map(features)))
-
-
-# %%
-def location_rankings(explainer: Explainer) -> dict[str, Callable[[Tensor, int], Tensor]]:
-    """Functions from an image and a class to a score for each location."""
-    net, head = explainer.net, Head(explainer.net)
-
-    def factors(image: Tensor) -> tuple[Tensor, Tensor]:
-        return tuple(each[0] for each in net.pool.factors(features(image)))
-
-    def features(image: Tensor) -> Tensor:
-        return net.features(image[None].to(net.classifier.bias))[0]
-
-    pooled = torch.stack([u.T @ y for u, y in (factors(x) for x, _ in explainer.train_set)])
-    weighted = torch.einsum("kc,kab->cab", explainer.beta.float(), pooled)
-
-    def eq_4(image: Tensor, target: int) -> Tensor:
-        u, y = factors(image)
-        return (u @ weighted[target] * y).sum(1)
-
-    def pictured(image: Tensor, target: int, exact: bool) -> Tensor:
-        matches = explainer.explain(image, target=target, exact=exact).matches
-        return sum(match.totals.test for match in matches)
-
-    def grad_cam(image: Tensor, target: int) -> Tensor:
-        watched = features(image).requires_grad_()
-        return LayerGradCam(head, head.map).attribute(watched, target).detach().flatten()
-
-    return {
-        "exact γ": lambda image, target: explainer.evidence(image, target=target),
-        "exact γ, five photos": partial(pictured, exact=True),
-        "Eq. 4": eq_4,
-        "Eq. 4, five photos": partial(pictured, exact=False),
-        "Grad-CAM": grad_cam,
-        "feature norm": lambda image, _: features(image).norm(dim=1).flatten(),
-        "random": lambda image, _: torch.rand(features(image)[0, 0].numel()),
-    }
-
-
-# %%
-def explainer_of(run: Run, device: torch.device, photos: Any, l2: float) -> Explainer:
-    names = run.task.load()[0].class_names
-    net = network(run, len(names)).to(device)
-    return Explainer.fit(net, photos, l2=l2, class_names=names, progress=False)
-
-
-def greyed(image: Tensor, locations: Tensor, cells: Cells) -> Tensor:
-    chosen = torch.zeros(len(cells.boxes)).index_fill(0, locations.cpu(), 1)
-    return image.masked_fill(cells.spread(chosen) > 0, 0.5)
-
-
-def hide_and_rerun(run: Run, job: Job) -> list[Row]:
-    (photos, test), rows = run.task.load(), []
-    l2 = fitted(run.task, run.backbone, job.device)[0].dual.l2
-    explainer = explainer_of(run, job.device, photos, l2)
-    rankings, uncached = location_rankings(explainer), copy.deepcopy(explainer.net)
-    uncached.backbone.keep = False
-    for index in spaced(run.queries, len(test)):
-        job.report(f"photo {index}")
-        e = explainer.explain(test[index][0], top=0)
-        for name, ranking in rankings.items():
-            order = ranking(e.image, e.target).argsort(descending=True)
-            tops = [order[: max(1, round(part * len(order)))] for part in run.hidden]
-            images = torch.stack([greyed(e.image, top, e.cells) for top in tops])
-            after = uncached(images.to(job.device))[:, e.target].tolist()
-            rows.append({"method": name, "falls": [round(e.score - each, 3) for each in after]})
+            each = [drops_without(frozenset(top[:count]))[q] for q, top in enumerate(tops)]
+            rows[-1][f"top {count}"] = [round(float(drop), 4) for drop in each]
     return rows
 
 
-hiding = sweep(study, "hiding", [Run("hiding")], network, hide_and_rerun)
-hidden_falls = {name: np.stack(own.falls) for name, own in hiding.groupby("method", sort=False)}
+removal = sweep(study, "removal", [Run("removal")], network, remove_and_refit).set_index("method")
 
 # %%
-hiding_figure, panels = style.subplots(1, len(Run.hidden), size=(12, 3.7), sharey=True)
-for column, (axes, part) in enumerate(zip(panels, Run.hidden, strict=True)):
-    points = {name: estimate(falls[:, column]) for name, falls in hidden_falls.items()}
-    dots(axes, points, "fall in the logit", f"The top {part:.0%} hidden")
-counts = f"95% intervals over {len(hidden_falls['random'])} test photos. Further right is better."
-show_figure(study, hiding_figure, "faithfulness_hiding", f"{FOOTER} {counts}")
+FEWEST, MOST = (f"top {count}" for count in Run.removed)
+removal_figure, panels = style.subplots(1, 3, size=(12, 4.1), sharey=True)
+for axes, top in zip(panels, (FEWEST, MOST), strict=False):
+    points = removal[top].map(estimate).to_dict()
+    style.dots(axes, points, "drop in score (logits)", f"Without the {top}")
+style.dots(
+    panels[2], removal.lds.map(estimate).to_dict(), "rank correlation", "Linear datamodeling"
+)
+counts = f"95% intervals over {len(removal.lds.iloc[0])} test photos; {Run.halves} halves."
+show_figure(
+    study, removal_figure, "faithfulness_removal", f"{FOOTER} {counts} Further right is better."
+)
 
 # %% [markdown]
-# ## Test 3: find flipped labels
+# ### At scale
+#
+# The whole Hessian of 6,000 photos in 200 classes would take some 170 GB. We time `removal` on such
+# a set, in a process of its own with two threads. Its cost does not depend on what the photos show,
+# so they are tinted noise, and a one-layer backbone keeps the set-up short. A real backbone adds
+# its own pass to each query.
+
+
+# %%
+@dataclass(frozen=True)
+class Scale:
+    images: int = study.pick(quick=60, standard=6000, paper=6000)
+    class_count: int = study.pick(quick=4, standard=200, paper=200)
+    dim: int = study.pick(quick=64, standard=8192, paper=8192)
+    threads: int = 2
+    seed: int = 0
+
+
+def time_removal(run: Scale, job: Job) -> list[Row]:
+    device = job.device
+
+    def work() -> list[Row]:
+        torch.manual_seed(run.seed)
+        tints, rows = torch.rand(run.class_count, 3, 4, 4).repeat(1, 1, 4, 4), []
+        labels = torch.arange(run.images) % run.class_count
+        images = 0.5 * tints[labels] + 0.5 * torch.rand(run.images, 3, 16, 16)
+        backbone = nn.Sequential(nn.Conv2d(3, 128, 4, stride=4), nn.ReLU())
+        net = AlphaNet(backbone, 128, run.class_count, dim=run.dim).to(device)
+        explainer = Explainer.fit(net, TensorDataset(images, labels), l2=1e-4, progress=False)
+        with added_gigabytes() as added:
+            for target, index in product(range(min(5, run.class_count)), range(6)):
+                query = partial(explainer.removal, images[index], target=target)
+                seconds = milliseconds(query, device) / 1000
+                rows.append({"first": index == 0, "seconds": round(seconds, 4)})
+        return [row | {"gigabytes": round(added(), 2)} for row in rows]
+
+    return in_new_process(work, run.threads)[0]
+
+
+scale = sweep(study, "scale", [Scale()], lambda _: "one convolution", time_removal)
+firsts, nexts = scale.seconds[scale["first"]], scale.seconds[~scale["first"]]
+say(
+    f"The very first query takes {firsts.iloc[0]:.1f} s, and the first of each further class "
+    f"{estimate(firsts[1:])} s. The next ones take {estimate(nexts):.3f} s. The process grows "
+    f"by at most {scale.gigabytes.max():.1f} GB."
+)
+
+# %% [markdown]
+# ## Test 4: find flipped labels
 #
 # We give a random tenth of the training photos a random other label, cross-validate λ again, and
 # ask each method for its suspects. The AUC is the chance that a flipped photo is more suspect than
-# a sound one. Our descriptors have unit length, so a photo's influence on itself is just its β.
+# a sound one. Our descriptors have unit length, so a photo's influence on itself is just its β,
+# which `explainer.beta` holds.
 
 
 # %%
 def flip_and_find(run: Run, job: Job) -> list[Row]:
-    sound = fitted(run.task, run.backbone, job.device)[0]
+    sound = fitted(Run("removal", task=run.task, backbone=run.backbone), job.device)[1]
     count, classes = sound.dual.beta.shape
     flipped = torch.randperm(count) < round(count / 10)
     labels = (sound.labels + flipped * torch.randint(1, classes, (count,))) % classes
     model = sound._replace(labels=labels, dual=fit_dual(sound.z, labels))
-    found = {name: prepare(model, run).suspicion() for name, prepare in METHODS.items()}
+    found = {name: make(model, run).suspicion() for name, make in RIVALS.items()}
     return [{"method": name, "auc": roc_auc_score(flipped, each)} for name, each in found.items()]
 
 
-flip_runs = [Run("flips", seed) for seed in range(study.pick(quick=2, standard=5, paper=5))]
+flip_runs = [Run("flips", seed=seed) for seed in range(study.pick(quick=2, standard=5, paper=5))]
 flips = sweep(study, "flips", flip_runs, network, flip_and_find)
-auc = flips.pivot(index="seed", columns="method", values="auc")[[*METHODS]]
-
-# %% [markdown]
-# ## Test 4: find a planted shortcut
-#
-# We paste a small dotted mark, at a random place, on every training photo of one class, and fit
-# again. Then we paste it on test photos of the other classes. Where that turns the decision into
-# the marked class, we know why. A true explanation shows a marked training photo, with a box on the
-# mark at both ends.
-#
-# The birds already tell the classes apart, so the model leans on a mark only a little. A chequered
-# one turned 2 of 451 decisions, too few to judge. Of five patterns, the dots raised the marked
-# class's logit most on held-out training photos; we did not look at their explanations. And we try
-# the test photos that are closest to turning.
-
-
-# %%
-class Marked:
-    """Photos, on some of which lies the mark. It is a seventh of their side."""
-
-    def __init__(self, photos: Any, marked: Tensor) -> None:
-        self.photos, self.marked, self.side = photos, marked, photos.size // 7
-        places = torch.Generator().manual_seed(len(photos))
-        self.corners = torch.randint(photos.size - self.side, (len(photos), 2), generator=places)
-
-    def __len__(self) -> int:
-        return len(self.photos)
-
-    def mask(self, index: int) -> Tensor:
-        (x, y), mask = self.corners[index], torch.zeros(self.photos.size, self.photos.size)
-        mask[y : y + self.side, x : x + self.side] = float(self.marked[index])
-        return mask.bool()
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        image, label = self.photos[index]
-        off_centre = 4 * (torch.arange(self.side) + 0.5) / self.side % 1 - 0.5
-        dots = torch.hypot(off_centre[:, None], off_centre) < 0.35
-        mark = torch.stack([dots, dots, ~dots]).float()  # yellow on blue
-        return image.masked_scatter(self.mask(index), mark), label
-
-    def hit(self, index: int, box: tuple[float, ...]) -> bool:
-        """Does a box, from 0 to 1, hold the centre of a mark?"""
-        x, y = (self.corners[index] + self.side / 2) / self.photos.size
-        return bool(self.marked[index] and box[0] <= x <= box[2] and box[1] <= y <= box[3])
-
-
-def planted(run: Run) -> tuple[Marked, Marked, int]:
-    """The training and test sets, and the marked class: the seed's, of evenly spaced ones."""
-    photos, test = run.task.load()
-    target = spaced(MARKED_CLASSES, len(photos.class_names))[run.seed]
-    return Marked(photos, photos.labels == target), Marked(test, test.labels != target), target
-
-
-MARKED_CLASSES = study.pick(quick=1, standard=4, paper=4)
-
-# %% [markdown]
-# The other methods rank whole photos and have no regions. So every method picks its top photo, and
-# γ finds the match in it. Any photo of the class has the mark, so even chance picks a marked one:
-# this is mainly a test of the regions. A box is larger than the mark, so we also apply a strict
-# rule: the two cells of the strongest pair must themselves overlap the marks.
-
-
-# %%
-def plant_and_find(run: Run, job: Job) -> list[Row]:
-    photos, test, target = planted(run)
-    sound = fitted(run.task, run.backbone, job.device)[0]
-    net = network(run).to(job.device)
-    model = model_of(described(net, photos), sound.labels, sound.dual.l2)
-    before = model.dual.logits(described(net, test.photos).double() @ model.basis)
-    behind = before.amax(1) - before[:, target]
-    closest = [q for q in behind.argsort().tolist() if test.marked[q] and behind[q] > 0]
-    tried = closest[: 2 * run.queries]
-    queries = described(net, [test[q] for q in tried]).double() @ model.basis
-    turned = model.dual.logits(queries).argmax(1) == target
-    classes = torch.full((len(tried),), target)
-    scores = {name: each(model, run).scores(queries, classes) for name, each in METHODS.items()}
-    tops = {name: top_photos(name, model, each, classes, 1) for name, each in scores.items()}
-
-    @cache
-    def regions(of: Marked, index: int) -> tuple[Any, Cells]:
-        _, terms, edges = net.eval().split(of[index][0].to(job.device))
-        return terms, Cells(edges, (run.task.size,) * 2)
-
-    def judged(k: int, q: int, exact: bool) -> Row:
-        ends = [(photos, k), (test, q)]
-        (train, cells), (own, _) = (regions(*end) for end in ends)
-        kernel = train.kernel(own) if exact else train.raw_kernel(own)
-        group = strongest_group(kernel.cpu(), cells.unit_boxes, cells.unit_boxes)
-        covered = [cells.coverage(of.mask(n)[None]) for of, n in ends]
-        return {
-            "marked photo": bool(photos.marked[k]),
-            "boxes": photos.hit(k, group.train_box) and test.hit(q, group.test_box),
-            "cells": bool(covered[0][0, group.pair[0]] * covered[1][0, group.pair[1]] > 0),
-        }
-
-    ways = [(name, name, True) for name in METHODS] + [("Eq. 4", "specific influence", False)]
-    return [{"tried": len(tried), "method": None}] + [
-        {"method": name, "photo": tried[n], **judged(int(tops[ranking][n]), tried[n], exact)}
-        for n in turned.nonzero().flatten().tolist()
-        for name, ranking, exact in ways
-    ]
-
-
-# %%
-mark_runs = [Run("mark", seed) for seed in range(MARKED_CLASSES)]
-marks = sweep(study, "marks", mark_runs, network, plant_and_find)
-RULES = ["marked photo", "boxes", "cells"]
-marks = marks.reindex(columns=marks.columns.union(["photo", *RULES]))
-turned = marks[marks.method == "specific influence"]
-say(f"The mark turns {len(turned)} of {marks.tried.sum():.0f} decisions into the marked class.")
-
-# %% tags=["photos"]
-if len(turned):
-    example = turned.iloc[len(turned) // 2]
-    marked_photos, marked_test, marked_class = planted(mark_runs[example.seed])
-    caught = explainer_of(Run("mark"), study.device, marked_photos, removal.l2.iloc[0])
-    e = caught.explain(marked_test[int(example.photo)][0], target=marked_class)
-    mark_figure, panel = style.subfigures(1, 1, size=(6.6, 7.9))
-    e.plot(figure=panel)
-    which = "The middle one of the decisions that the mark turned."
-    show_figure(study, mark_figure, "faithfulness_mark", f"{FOOTER} {which}", photo=True)
-
-# %%
-found = {
-    name: {f"{rule} (%)": proportion(marks[marks.method == name][rule]) for rule in RULES}
-    for name in [*METHODS, "Eq. 4"]
-}
-show_table(study, pd.DataFrame(found).T.rename_axis("top match"), "faithfulness_marks")
-
-# %% [markdown]
-# The row for Eq. 4 has the top photo by specific influence, and that formula's regions. The
-# intervals are Wilson's, over the turned decisions.
-#
-# We added one more measurement after seeing that table. A single photo's strongest pair may be
-# something that all birds share, such as a head, which other classes' photos cancel. If so, the
-# mark should stand out once γ is summed over the whole training set, as `evidence` does.
-
-
-# %%
-def look_further(run: Run, job: Job) -> list[Row]:
-    (photos, test, target), rows = planted(run), []
-    explainer = explainer_of(run, job.device, photos, removal.l2.iloc[0])
-    for q in turned[turned.seed == run.seed].photo.astype(int):
-        e = explainer.explain(test[q][0], target=target)
-        both_ends = [
-            photos.hit(m.index, np.divide(m.train_box, run.task.size))
-            and test.hit(q, np.divide(m.test_box, run.task.size))
-            for m in e.matches
-        ]
-        covered = e.cells.coverage(test.mask(q)[None])[0]
-        peak = int(explainer.evidence(e.image, target=target).argmax())
-        rows.append({"any": any(both_ends), "peak": bool(covered[peak] > 0)})
-    return rows
-
-
-further_runs = [Run("further", run.seed) for run in mark_runs]
-further = sweep(study, "further", further_runs, network, look_further)
-say(
-    f"One of the five matches has the mark at both ends in {proportion(further.get('any', []))} "
-    "percent of the turned decisions. The test location with the most summed evidence overlaps "
-    f"the mark in {proportion(further.get('peak', []))} percent."
-)
-
-# %% [markdown]
-# ## What it costs
-#
-# We time each method's set-up, and then single queries from the descriptor to all scores. The
-# backbone's pass is the same for all, and is left out. The location rankings start from a stored
-# feature map.
-
-
-# %%
-def timed(action: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return action(), 1000 * (time.perf_counter() - start)
-
-
-def time_queries(run: Run, job: Job) -> list[Row]:
-    (model, unseen, decided), rows = fitted(run.task, run.backbone, job.device), []
-    photos, test = run.task.load()
-    some = spaced(run.queries // 4, len(unseen))
-    for name, prepare in METHODS.items():
-        method, setup = timed(partial(prepare, model, run))
-        ms = [timed(partial(method.scores, unseen[[q]], decided[[q]]))[1] for q in some]
-        rows.append({"ranks": "photos", "method": name, "setup": setup / 1000, "ms": np.median(ms)})
-    rankings = location_rankings(explainer_of(run, job.device, photos, model.dual.l2))
-    for name, ranking in rankings.items():
-        ms = [timed(partial(ranking, test[q][0], int(decided[q])))[1] for q in some]
-        rows.append({"ranks": "locations", "method": name, "ms": np.median(ms)})
-    return rows
-
-
-timings = sweep(study, "timing", [Run("timing")], network, time_queries)
-cost = timings.set_index(["ranks", "method"])
-
-# %% [markdown]
-# ## All in two tables
+auc = flips.pivot(index="seed", columns="method", values="auc")[[*RIVALS]]
 
 # %%
 by_photo = {
     **{
-        f"fall, top {n}": removal[f"top {n}"].map(lambda each: f"{estimate(each):.2f}")
-        for n in Run.removed
+        f"drop, {top}": removal[top].map(lambda each: f"{estimate(each):.2f}")
+        for top in (FEWEST, MOST)
     },
     "datamodeling": removal.lds.map(lambda each: f"{estimate(each):.3f}"),
     "flips, AUC": auc.apply(lambda each: f"{estimate(each):.3f}"),
-    "set-up (s)": cost.setup["photos"].round(1),
-    "query (ms)": cost.ms["photos"].round(2),
 }
-show_table(study, pd.DataFrame(by_photo).rename_axis("training photos"), "faithfulness_photos")
-
-# %%
-by_location = {
-    name: {f"fall, {part:.0%}": f"{estimate(falls[:, n]):.2f}" for n, part in enumerate(Run.hidden)}
-    | {"query (ms)": round(cost.ms["locations", name], 1)}
-    for name, falls in hidden_falls.items()
-}
-show_table(study, pd.DataFrame(by_location).T.rename_axis("locations"), "faithfulness_locations")
+photo_table = pd.DataFrame(by_photo).reindex(removal.index).fillna("")
+show_table(study, photo_table.rename_axis("training photos"), "faithfulness_photos")
 
 # %% [markdown]
-# ## What held, and where we lose
+# ## The targets
 #
-# One method beats another if the 95% interval of their paired difference lies wholly above zero.
+# A target is met if our mean reaches it. For a paired difference we add whether its 95% interval
+# lies wholly on one side of zero.
 
 
 # %%
-def standing(values: dict[str, Any], ours: str) -> str:
-    sides = {"lower": "loses to", "higher": "beats"}
-    groups: dict[str, list[str]] = {"loses to": [], "is level with": [], "beats": []}
-    for name in [name for name in values if name != ours]:
-        side = direction(estimate(np.subtract(values[ours], values[name])))
-        groups[sides.get(side, "is level with")].append(f"*{name}*")
-    return f"*{ours}* " + "; ".join(f"{k} {', '.join(v)}" for k, v in groups.items() if v) + "."
+def judged(wanted: str, measured: str, met: bool) -> dict[str, str]:
+    return {"target": wanted, "measured": measured, "result": "met" if met else "missed"}
 
 
-OURS = "specific influence"
-tenth = {name: falls[:, 1] for name, falls in hidden_falls.items()}
-say(
-    f"- **Removing the {MOST}:** {standing(removal[MOST].to_dict(), OURS)}\n"
-    f"- **And by the second score:** {standing(removal[MOST].to_dict(), 'Newton step')}\n"
-    f"- **Datamodeling:** {standing(removal.lds.to_dict(), OURS)}\n"
-    f"- **Hiding {Run.hidden[1]:.0%} of the photo:** {standing(tenth, 'exact γ')}\n"
-    f"- **Flipped labels,** with an AUC of {estimate(auc.influence):.3f} where we aimed for 0.95: "
-    f"{standing(auc.to_dict('list'), 'influence')}\n"
-    f"- **The mark:** the top match has a box on it at both ends in {found[OURS]['boxes (%)']} "
-    "percent of the turned decisions, where we aimed for 90. The summed evidence peaks on it in "
-    f"{proportion(further.get('peak', []))} percent."
-)
+def not_below(lead: Estimate) -> dict[str, str]:
+    clear = "" if lead.low > 0 or lead.high < 0 else ", within the noise"
+    return judged("at least 0", f"{lead:+.2f}{clear}", lead.mean >= 0)
+
+
+over_captum = np.subtract(*removal[MOST][["Newton step", "influence function, captum"]])
+targets = {
+    **{
+        f"The mark at both ends, {head} head (%)": judged(
+            "90, of 100 decisions or more",
+            f"{proportion(own[BOTH_ENDS])}, of {len(own)}",
+            len(own) >= 100 and own[BOTH_ENDS].mean() >= 0.9,
+        )
+        for head, own in by_head.items()
+    },
+    **{
+        f"Hiding, {head} head: drop beyond Grad-CAM's {way}": not_below(own[f"Grad-CAM, {way}"])
+        for way in ("pixels", "box")
+        for head, own in leads.items()
+    },
+    f"Removing the {MOST}: drop beyond captum's": not_below(estimate(over_captum)),
+    "Removal at scale, slowest first query (s)": judged(
+        "20", f"{firsts.max():.1f}", firsts.max() <= 20
+    ),
+    "Its memory (GB)": judged("2", f"{scale.gigabytes.max():.1f}", scale.gigabytes.max() <= 2),
+    "The next query (s)": judged("0.1", f"{estimate(nexts):.3f}", nexts.mean() <= 0.1),
+}
+show_table(study, pd.DataFrame(targets).T, "faithfulness_targets")
 
 # %% [markdown]
 # All of this is about the last layer. No method here can say which photos shaped the backbone.
 #
 # ## To try
 #
-# - Make the mark smaller or fainter in `Marked`, and set `retrain`. When does it stop being found?
+# - Mark 30% of the class in `planted`, and set `retrain`. Do the matches still find a marked photo?
 # - Flip labels to the most similar class, as real mistakes do, and set `retrain`. That is a much
 #   harder test.

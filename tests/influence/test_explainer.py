@@ -255,7 +255,7 @@ def test_a_region_is_matched_by_its_own_locations(explainer, image):
         own = explainer.gamma(image, match.index)[:, 8]
         assert match.pair == (own.argmax(), 8)
         assert_close(e.influence[match.index], own.sum(), rtol=1e-3, atol=0)
-    assert e.matches and "dashed region adds" in e.plot().get_supxlabel()
+    assert e.matches and "dashed region adds" in e.plot_matches().get_supxlabel()
 
 
 @pytest.mark.parametrize("region", [(0, 0, 5), (8, 8, 4, 4), (30, 0, 40, 10)])

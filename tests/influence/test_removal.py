@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from orderless import Explainer, memory
-from orderless.influence import LeaveOneOut, fit_dual
+from orderless.influence import LeaveOneOut, LeaveOneOutByClass, fit_dual
 
 
 def problem(size, classes):
@@ -54,7 +54,7 @@ def test_it_predicts_a_refit(make_net, train_set):
     estimated = explainer.removal(image, target=0, versus=2)
     assert (estimated - falls).norm() < 0.1 * falls.norm()
     assert [m.index for m in e.matches] == estimated.topk(2).indices.tolist()
-    assert "Clockwise by removal" in e.plot().get_supxlabel()
+    assert "Clockwise by removal" in e.plot_matches().get_supxlabel()
 
 
 def test_a_set_that_is_too_large_is_refused(monkeypatch):
@@ -63,3 +63,27 @@ def test_a_set_that_is_too_large_is_refused(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda _: 1000)
     with pytest.raises(MemoryError, match="24 examples of 3 classes"):
         LeaveOneOut(z, labels, beta, 0.1)
+
+
+@pytest.mark.parametrize("l2", [1e-2, 1e-5])
+def test_by_class_it_is_a_newton_step_in_that_classs_block(l2, device):
+    z, labels = problem(30, 4)
+    dual, query = fit_dual(z, labels, l2=l2), torch.randn(30).double() + 3
+    x, p = F.pad(z, (0, 1), value=1), dual.logits(z).softmax(1)[:, 1]
+    ridge = torch.diag(F.pad(torch.full((30,), l2 * 24), (0, 1))).double()
+    found = LeaveOneOutByClass(z.to(device), dual.beta.to(device), l2)
+    falls = found.falls(query.to(device), torch.eye(4)[1]).cpu()
+    for k in range(0, 24, 5):
+        weights = (p * (1 - p)).index_fill(0, torch.tensor(k), 0)
+        step = torch.linalg.solve(x.T * weights @ x + ridge, x[k] * (float(labels[k] == 1) - p[k]))
+        assert_close(
+            falls[k], F.pad(query, (0, 1), value=1) @ step, rtol=0, atol=5e-3 * falls.abs().max()
+        )
+
+
+def test_a_large_set_takes_the_step_by_class(make_net, train_set, monkeypatch):
+    whole, blocks = (Explainer.fit(net, train_set, l2=1e-2) for net in [make_net()] * 2)
+    expected = whole.removal(image := torch.rand(3, 20, 20), target=0, versus=1)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 10_000)
+    found = blocks.removal(image, target=0, versus=1)
+    assert not torch.allclose(found, expected) and F.cosine_similarity(found, expected, 0) > 0.95

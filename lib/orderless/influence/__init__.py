@@ -9,7 +9,8 @@ from orderless.influence.geometry import Cells
 from orderless.influence.grouping import cell_boxes, strongest_group
 from orderless.influence.matching import pair_kernel
 from orderless.influence.parts import Parts, part_matrix
-from orderless.influence.removal import LeaveOneOut
+from orderless.influence.reasons import Precedent, Reason
+from orderless.influence.removal import LeaveOneOut, LeaveOneOutByClass
 from orderless.influence.solver import dual
 from orderless.influence.solver.dual import ConvergenceWarning, DualClassifier, fit_dual, folds
 
@@ -22,8 +23,11 @@ __all__ = [
     "Explainer",
     "Explanation",
     "LeaveOneOut",
+    "LeaveOneOutByClass",
     "Match",
     "Parts",
+    "Precedent",
+    "Reason",
     "cell_boxes",
     "describe_all",
     "fit_dual",

@@ -2,9 +2,9 @@
 
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,23 +25,28 @@ from orderless.influence.head import (
     head_of,
     working_copy,
 )
-from orderless.influence.matching import strongest_match
+from orderless.influence.matching import Match, strongest_match
 from orderless.influence.model import Regions, regions_of
-from orderless.influence.removal import LeaveOneOut
+from orderless.influence.reasons import Memory, Reason, find_reasons
+from orderless.influence.removal import LeaveOneOut, LeaveOneOutByClass
 from orderless.influence.solver.dual import check_l2, count_classes, fit_dual
 from orderless.influence.training_set import (
     Checked,
+    Example,
     check_repeatable,
     checked_image,
     example,
     fingerprint,
+    names_of,
     same_example,
 )
+from orderless.memory import Recent, TooLargeError
 
 ORDERS = ("specific", "influence", "removal")
 SAVED_TENSORS = ("descriptors", "beta", "fingerprints", "original_weight", "original_bias")
 SAVED_SETTINGS = ("class_names", "l2", "converged", "agreement", "original_trained")
 DRIFT = 0.02  # how far another device may move a descriptor, relative to its length
+RECENT = 48  # training images whose maps are kept for the next explanation's reasons
 Class = int | str
 
 
@@ -147,8 +152,9 @@ class Explainer:
         Args:
             target: None for the predicted class.
             versus: explain the target's lead over this class.
-            against: match the training images that lower the score, not those that raise it.
-            order: "specific" ranks them by what sets this image apart from the mean training
+            against: show what lowers the score, not what raises it.
+            top: the number of `matches`. Like `order` and `exact`, it leaves the reasons alone.
+            order: "specific" ranks matches by what sets this image apart from the mean training
                 image, "influence" by their whole term, which is the paper's rule, and "removal" by
                 what leaving them out would do.
             exact: False divides an image's influence among its regions in Eq. 4's proportions.
@@ -170,28 +176,38 @@ class Explainer:
             beta, similarity = self.beta @ contrast, _inner_products(self.descriptors, part)
             influence = beta * similarity
             specific = beta * (similarity - similarity.mean())
-
-            sign = -1 if against else 1
-            evidence = (sign * influence).clamp(min=0)
-            ranking = specific if order == "specific" else influence
-            if order == "removal":
-                ranking = self._leave_one_out.falls(test.descriptor, contrast)
-            ranked = (sign * ranking).argsort(descending=True, stable=True)
-            shares = evidence / evidence.sum()
-            matches = [
-                strongest_match(
-                    k,
-                    self._train_regions(k),
-                    test,
-                    beta=float(beta[k]),
-                    influence=float(influence[k]),
-                    image_share=float(shares[k]),
-                    exact=exact,
-                    inside=inside,
-                )
-                for k in ranked[evidence[ranked] > 0][:top].tolist()
-            ]
+            weight = contrast.to(part) @ self.net.classifier.weight
+            evidence = test.terms.projections(weight)
+            unlocated = 0 if test.terms.unlocated is None else test.terms.unlocated @ weight
             original = F.linear(test.descriptor, self.original_weight, self.original_bias)
+        sign = -1 if against else 1
+
+        @torch.no_grad()
+        def matches() -> list[Match]:
+            with full_precision(self.beta.device):
+                ranking = specific if order == "specific" else influence
+                if order == "removal":
+                    ranking = self._leave_one_out.falls(test.descriptor, contrast)
+                ranked = (sign * ranking).argsort(descending=True, stable=True)
+                support = (sign * influence).clamp(min=0)
+                facts = torch.stack([beta, influence, support / support.sum()], 1).tolist()
+                return [
+                    strongest_match(k, self._example(k), test, facts[k], exact, inside)
+                    for k in ranked[support[ranked] > 0][:top].tolist()
+                ]
+
+        @torch.no_grad()
+        def reasons() -> list[Reason]:
+            teacher, labels = rival if against else chosen, self.fingerprints[:, 0].to(beta.device)
+            eligible = (sign * beta > 0) & (
+                labels != chosen if teacher is None else labels == teacher
+            )
+            recent = partial(self._recent.get, compute=self._example)
+            memory = Memory(self.descriptors, self._mean, beta, eligible, recent)
+            weights = torch.ones_like(evidence) if inside is None else inside
+            with full_precision(self.beta.device):
+                return find_reasons(test, evidence, weights, sign, memory)
+
         return Explanation(
             image=image.detach().to("cpu", copy=True),
             grids=test.cells.grids,
@@ -209,6 +225,9 @@ class Explainer:
             original=int(original.argmax()) if self.original_trained else None,
             region=region,
             cells=test.cells,
+            reasons=reasons,
+            evidence=evidence,
+            unlocated=float(unlocated),
         )
 
     @torch.no_grad()
@@ -226,10 +245,7 @@ class Explainer:
         self, image: Tensor, *, target: Class | None = None, versus: Class | None = None
     ) -> Tensor:
         """For each of the image's locations, γ summed over the whole training set."""
-        with full_precision(self.beta.device):
-            test, logits = self._test_regions(image)
-            contrast = self._contrast(logits, target, versus)[2]
-            return test.terms.projections(contrast.to(logits.dtype) @ self.net.classifier.weight)
+        return self.explain(image, target=target, versus=versus).evidence
 
     @torch.no_grad()
     def gamma(
@@ -251,7 +267,7 @@ class Explainer:
         with full_precision(self.beta.device):
             test, logits = self._test_regions(image)
             beta = self.beta[index] @ self._contrast(logits, target, versus)[2]
-            train = self._train_regions(index)[0].terms
+            train = self._example(index).regions.terms
             return float(beta) * (train.kernel if exact else train.raw_kernel)(test.terms)
 
     def save(self, path: str | os.PathLike) -> None:
@@ -292,7 +308,7 @@ class Explainer:
         for index in _bar(len(train_set), "Checking training images", progress):
             same_example(train_set, index, explainer.fingerprints[index])
         with full_precision(explainer.beta.device):
-            explainer._train_regions(0)
+            explainer._example(0)
         return explainer
 
     def __repr__(self) -> str:
@@ -303,14 +319,29 @@ class Explainer:
         )
 
     @cached_property
-    def _leave_one_out(self) -> LeaveOneOut:
-        return LeaveOneOut(self.descriptors, self.fingerprints[:, 0], self.beta, self.l2)
+    def _leave_one_out(self) -> LeaveOneOut | LeaveOneOutByClass:
+        try:
+            return LeaveOneOut(self.descriptors, self.fingerprints[:, 0], self.beta, self.l2)
+        except TooLargeError:
+            return LeaveOneOutByClass(self.descriptors, self.beta, self.l2)
+
+    @cached_property
+    def _mean(self) -> Tensor:
+        return self.descriptors.mean(0)
+
+    @cached_property
+    def _names(self) -> Sequence[str]:
+        return names_of(self.train_set)
+
+    @cached_property
+    def _recent(self) -> Recent[Example]:
+        return Recent(RECENT)
 
     def _test_regions(self, image: Tensor) -> tuple[Regions, Tensor]:
         regions = regions_of(self.net, checked_image(image))
         return regions, self.net.classify(regions.descriptor[None])[0]
 
-    def _train_regions(self, index: int) -> tuple[Regions, Tensor, int]:
+    def _example(self, index: int) -> Example:
         image, label = same_example(self.train_set, index, self.fingerprints[index])
         regions, fitted = regions_of(self.net, image), self.descriptors[index]
         if not (regions.descriptor - fitted).norm() <= DRIFT * fitted.norm():
@@ -318,7 +349,7 @@ class Explainer:
                 f"training image {index} no longer gives its fitted descriptor: the image, the "
                 "net's architecture or its weights have changed, or the net is in training mode"
             )
-        return regions, image, label
+        return Example(regions, image.cpu(), label, str(self._names[index]))
 
     def _contrast(
         self, logits: Tensor, target: Class | None, versus: Class | None

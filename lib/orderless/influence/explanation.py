@@ -1,8 +1,9 @@
 """One explained decision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from orderless.alpha.probe import tiles
@@ -13,11 +14,29 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+class _Lazy:
+    """A list field that may be given as a function, to be called when it is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __set__(self, owner: Any, value: Any) -> None:
+        vars(owner)[self.name] = value
+
+    def __get__(self, owner: Any, _: Any = None) -> Any:
+        if owner is None:  # dataclasses asks for the default
+            return list
+        if callable(value := vars(owner)[self.name]):
+            value = vars(owner)[self.name] = value()
+        return value
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
-    """`influence` and `specific` are (N,), and each sums to `score - bias`.
+    """The amounts of the `reasons`, `rest` and `bias` sum to `score`.
 
-    With a `region`, they sum to that region's part of it.
+    `influence` and `specific` are (N,), and each sums to `score - bias`, or with a `region` to that
+    region's part of it. `matches` are the paper's view. Like the reasons, they are found when read.
     """
 
     image: Tensor
@@ -32,10 +51,13 @@ class Explanation:
     bias: float
     influence: Tensor
     specific: Tensor
-    matches: list[Match]
-    original: int | None  # what the net's own last layer decides; None if it was never trained
+    matches: Any = _Lazy()  # list[Match]
+    original: int | None = None  # what the net's own last layer decides, if it was trained
     region: Box | None = None
     cells: Cells | None = None
+    reasons: Any = _Lazy()  # list[Reason], strongest first
+    evidence: Tensor = field(default_factory=lambda: torch.zeros(0))  # of each location
+    unlocated: float = 0.0  # the part of the score that belongs to no location
 
     @property
     def prediction(self) -> int:
@@ -46,6 +68,17 @@ class Explanation:
         """The target's logit, less that of `versus`."""
         rival = 0 if self.versus is None else self.logits[self.versus]
         return float(self.logits[self.target] - rival)
+
+    @property
+    def probability(self) -> float:
+        """Of the prediction."""
+        return float(self.logits.softmax(0).max())
+
+    @property
+    def rest(self) -> float:
+        """What the other locations add to the score, with `unlocated`."""
+        outside = 1 - sum((each.weights for each in self.reasons), torch.zeros_like(self.evidence))
+        return float(outside.double() @ self.evidence.double()) + self.unlocated
 
     @property
     def title(self) -> str:
@@ -75,8 +108,21 @@ class Explanation:
         size = owner.image.shape[1:]
         return owner.cells or Cells([tiles(size, g, self.cell_offset) for g in owner.grids], size)
 
-    def plot(self, *, heatmaps: bool = False, figure: Any = None) -> "Figure":
-        """Draw the test image amid its matches, on a new figure or on a given (sub)figure."""
+    def plot(
+        self, *, heatmaps: bool = False, figure: Any = None, label: int | None = None
+    ) -> "Figure":
+        """Draw the reasons, on a new figure or a given (sub)figure. `label` is the true class.
+
+        `heatmaps` belong to the paper's view, so they give `plot_matches`.
+        """
+        from orderless.views.reasons import draw
+
+        if heatmaps:
+            return self.plot_matches(heatmaps=True, figure=figure)
+        return draw(self, figure, label)
+
+    def plot_matches(self, *, heatmaps: bool = False, figure: Any = None) -> "Figure":
+        """Draw the paper's view: the test image amid its `matches`."""
         from orderless.views.matches import draw
 
         return draw(self, heatmaps, figure)
@@ -84,11 +130,10 @@ class Explanation:
     def _repr_png_(self) -> bytes:
         return self.plot()._repr_png_()  # type: ignore[attr-defined]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"matches": self.matches, "reasons": self.reasons}
+
     def __repr__(self) -> str:
-        lines = [f"{self.title}: score {self.score:.2f}, of which {self.bias:.2f} is the bias"]
-        lines += [
-            f"  training image {match.index} ({self.class_names[match.label]}): "
-            f"region {match.share:.1%}, whole image {match.image_share:.1%}"
-            for match in self.matches
-        ]
-        return "\n".join([*lines, self.note] if self.note else lines)
+        from orderless.views import wording
+
+        return wording.printed(self)

@@ -37,6 +37,12 @@ class Cells:
         return (self.boxes[:, :2] + self.boxes[:, 2:]) / 2
 
     @property
+    def strides(self) -> Tensor:
+        """(n, 2): the usual width and height of the cells in each location's map."""
+        usual = [torch.stack([c.diff().median(), r.diff().median()]) for r, c in self.edges]
+        return torch.cat([s.expand(h * w, 2) for s, (h, w) in zip(usual, self.grids, strict=True)])
+
+    @property
     def unit_boxes(self) -> Tensor:
         """`boxes` in units of the image's sides."""
         return self.boxes / self.sides.repeat(2)

@@ -9,6 +9,7 @@ from orderless.alpha.terms import pair_kernel
 from orderless.influence.geometry import Box, Cells, Grids
 from orderless.influence.grouping import strongest_group
 from orderless.influence.model import Regions
+from orderless.influence.training_set import Example
 
 __all__ = ["Heatmaps", "Match", "pair_kernel", "strongest_match"]
 
@@ -40,17 +41,14 @@ class Match:
 
 def strongest_match(
     index: int,
-    example: tuple[Regions, Tensor, int],
+    example: Example,
     test: Regions,
-    *,
-    beta: float,
-    influence: float,
-    image_share: float,
+    facts: list[float],
     exact: bool,
     inside: Tensor | None,
 ) -> Match:
-    """`inside` weighs the test image's locations. `influence` is the training image's, on those."""
-    train, image, label = example
+    """`inside` weighs the test image's locations. `facts` are β, influence and share, on those."""
+    (train, image, label, _), (beta, influence, image_share) = example, facts
     kernel = train.terms.kernel(test.terms) if exact else train.terms.raw_kernel(test.terms)
     kernel = (kernel if inside is None else kernel * inside).cpu()
     # Eq. 4 has other units than the score, so it gives only proportions.
@@ -64,7 +62,7 @@ def strongest_match(
         train_box=_in_pixels(group.train_box, train.cells),
         test_box=_in_pixels(group.test_box, test.cells),
         pair=group.pair,
-        image=image.cpu(),
+        image=image,
         grids=train.cells.grids,
         totals=Heatmaps(gamma.sum(1), gamma.sum(0)),
         cells=train.cells,

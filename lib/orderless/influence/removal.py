@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orderless import memory
+from orderless.influence.solver.coordinates import centred_columns
 
+KEPT_CLASSES = 3
 FREE_BIAS = 1e4  # the bias's prior variance over a descriptor's: as good as no penalty
 
 
@@ -66,3 +68,43 @@ class LeaveOneOut:
         scales = root.outer(root)
         inner = self.kernel * scales + torch.eye(len(root)).to(root)
         return torch.cholesky_inverse(torch.linalg.cholesky(inner)) * scales
+
+
+class LeaveOneOutByClass:
+    """`LeaveOneOut` for large sets: the step is taken in each class's own block of the Hessian.
+
+    A class costs N³ work when it is first asked about, and N² memory while it is kept.
+    """
+
+    def __init__(self, descriptors: Tensor, beta: Tensor, l2: float) -> None:
+        count, what = len(beta), f"Estimating removal for {len(beta):,} examples"
+        size = (4 + 3 * 8 + 4 * KEPT_CLASSES) * count**2
+        memory.require(size, beta.device, what, 'Use order="specific", or fewer images.')
+        self.descriptors, self.mean, self.penalty = descriptors, descriptors.mean(0), l2 * count
+        self.residuals = beta * self.penalty
+        self.kernel = descriptors.new_zeros(count, count)
+        for block in centred_columns(descriptors, self.mean):
+            self.kernel.addmm_(block, block.T, alpha=1 / self.penalty)
+        self.bias_variance = FREE_BIAS * max(1, float(self.kernel.diagonal().mean()))
+        self._responses: memory.Recent[tuple[Tensor, Tensor]] = memory.Recent(KEPT_CLASSES)
+
+    def falls(self, descriptor: Tensor, contrast: Tensor) -> Tensor:
+        """(N,): how far `contrast @ logits` falls for a descriptor (M,), without each example."""
+        centred = descriptor - self.mean
+        similarity = (self.descriptors @ centred - self.mean @ centred) / self.penalty
+        falls = torch.zeros_like(self.residuals[:, 0])
+        for label in contrast.nonzero().flatten().tolist():
+            matrix, through_bias = self._responses.get(label, self._response)
+            falls += float(contrast[label]) * (matrix @ similarity + through_bias)
+        return falls
+
+    def _response(self, label: int) -> tuple[Tensor, Tensor]:
+        """With D = diag(p (1 - p)) and B = I + √D K √D, falls are r (B⁻¹ √D k) / (√D B⁻¹ᵢᵢ)."""
+        residuals = self.residuals[:, label]
+        root = (residuals.abs() * (1 - residuals.abs())).clamp(min=1e-14).sqrt()
+        matrix = self.kernel.to(torch.float64, copy=True).add_(self.bias_variance)
+        matrix.mul_(root).mul_(root[:, None]).diagonal().add_(1)
+        matrix = torch.linalg.cholesky(matrix)
+        matrix = torch.cholesky_inverse(matrix)
+        matrix.mul_((residuals / root / matrix.diagonal())[:, None]).mul_(root)
+        return matrix.to(self.kernel.dtype), self.bias_variance * matrix.sum(1)

@@ -1,15 +1,32 @@
 """Read a training set, and notice when it is not the one that was fitted."""
 
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from orderless.influence.model import Regions
+
 REPEATED_READS = 32
 ROUNDING = 1e-3  # resizing can leave a pixel this far outside [0, 1]
 THUMBNAIL, THUMBNAIL_TOLERANCE = 8, 2e-3  # JPEG decoders differ by less than this
+
+
+class Example(NamedTuple):
+    """A training image, read and described again."""
+
+    regions: Regions
+    image: Tensor  # on the CPU, as a person should see it
+    label: int
+    name: str
+
+
+def names_of(data: Any) -> Sequence[str]:
+    names = getattr(data, "names", None)
+    return [f"image {index}" for index in range(len(data))] if names is None else names
 
 
 def checked_image(image: Any, name: str = "the image") -> Tensor:

@@ -1,5 +1,6 @@
-"""Click on a test image in JupyterLab, and see the training regions that it matched there."""
+"""Click on a test image in JupyterLab, and see its reasons there."""
 
+import base64
 import html
 import io
 from collections.abc import Sequence
@@ -8,18 +9,25 @@ from itertools import product
 from typing import Any
 
 import ipywidgets as widgets
-from PIL import ImageDraw
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from orderless.influence.explainer import Explainer
-from orderless.influence.explanation import Explanation, Match
-from orderless.influence.geometry import Box
-from orderless.influence.training_set import checked_image
-from orderless.views.matches import COLOURS
+from orderless.influence.explanation import Explanation
+from orderless.influence.training_set import checked_image, names_of
+from orderless.views import wording
+from orderless.views.canvas import COLOURS, Picture, cropped
+from orderless.views.reasons import KEY, draw_photo
 
 CELLS = 12  # ipywidgets reports no mouse position, so clear buttons tile the image
-LARGE, SMALL = 380, 190  # pixels on the screen
+PHOTO, CROP = 360, 96  # pixels on the screen
+HINT = "Run this cell in JupyterLab to use the explorer."
+# A reopened notebook has lost the widget. These rules then show the hint in place of an error.
+HINT_RULES = """<style>
+.jp-OutputArea:has(.orderless-explorer) .orderless-hint,
+.jp-OutputArea:has(.orderless-hint):not(:has(.orderless-explorer)) [data-mime-type*="widget-view"]
+{ display: none }
+</style>"""
 
 
 class Explorer(widgets.VBox):
@@ -36,31 +44,35 @@ class Explorer(widgets.VBox):
         self.explainer, self.test_set = explainer, test_set
         self.centre: tuple[float, float] | None = None
 
-        self.photo = widgets.Dropdown(description="Image", options=_numbered(_names(test_set)))
+        wide = {"width": "auto", "min_width": "280px", "max_width": "100%"}
+        photos = _numbered(names_of(test_set))
+        self.photo = widgets.Dropdown(description="Image", options=photos, layout=wide)
         classes = [("the prediction", -1), *_numbered(explainer.class_names)]
-        self.target = widgets.Dropdown(description="Class", options=classes)
+        self.target = widgets.Dropdown(description="Class", options=classes, layout=wide)
         self.against = widgets.Checkbox(description="Evidence against", indent=False)
+        self.against.layout.width = "auto"
         self.side = widgets.IntSlider(25, min=5, max=100, description="Region (%)")
         self.side.continuous_update = False
         self.whole = widgets.Button(description="Whole image")
-        self.status, self.matches = widgets.HTML(), widgets.Box(layout={"flex_flow": "row wrap"})
+        self.status, self.matches = widgets.HTML(), widgets.VBox(layout={"flex": "1 1 480px"})
         self.view = widgets.Image(format="png", layout={"grid_area": "1 / 1 / -1 / -1"})
         self.view.layout.margin = "0"
         self.cells = [self._cell(row, column) for row, column in product(range(CELLS), repeat=2)]
         tracks = f"repeat({CELLS}, minmax(0, 1fr))"
         grid = {"grid_template_columns": tracks, "grid_template_rows": tracks, "flex": "none"}
         self.canvas = widgets.GridBox(
-            [self.view, *self.cells], layout=grid | {"overflow": "hidden"}
+            [self.view, *self.cells], layout=grid | {"overflow": "hidden", "margin": "0 12px 8px 0"}
         )
 
         self.photo.observe(partial(self.select, None), "value")
         self.whole.on_click(partial(self.select, None))
-        for control in (self.target, self.against, self.side):
+        self.side.observe(self._resize, "value")
+        for control in (self.target, self.against):
             control.observe(self.refresh, "value")
-        rows = [self.photo, self.target, self.against], [self.side, self.whole]
-        super().__init__(
-            [*map(widgets.HBox, rows), self.status, widgets.HBox([self.canvas, self.matches])]
-        )
+        wrapping = partial(widgets.Box, layout={"flex_flow": "row wrap"})
+        controls = [self.photo, self.target, self.against, self.side, self.whole]
+        super().__init__([wrapping(controls), self.status, wrapping([self.canvas, self.matches])])
+        self.add_class("orderless-explorer")
         self.refresh()
 
     def select(self, centre: tuple[float, float] | None, _: Any = None) -> None:
@@ -75,9 +87,17 @@ class Explorer(widgets.VBox):
         except Exception as error:  # Jupyter would hide a callback's error in its log
             self.status.value, self.matches.children = html.escape(f"Failed: {error}"), []
 
+    def _resize(self, _: Any) -> None:
+        """With no region yet, start one on the first reason."""
+        e = getattr(self, "explanation", None)
+        if self.centre is None and e and e.reasons:
+            x0, y0, x1, y1 = e.reasons[0].box
+            self.centre = (x0 + x1) / 2 / e.image.shape[2], (y0 + y1) / 2 / e.image.shape[1]
+        self.select(self.centre or (0.5, 0.5))
+
     def _explain(self) -> None:
-        image = checked_image(self.test_set[self.photo.value][0])
-        _, height, width = image.shape
+        image, label = self.test_set[self.photo.value]
+        _, height, width = checked_image(image).shape
         region = None
         if self.centre:
             x, y = self.centre[0] * width, self.centre[1] * height
@@ -88,14 +108,17 @@ class Explorer(widgets.VBox):
             image, target=target, against=self.against.value, region=region
         )
 
-        boxes = [match.test_box for match in e.matches] if region is None else [region]
-        self.view.value, sides = _framed(e.image, LARGE, boxes, ["white"] if region else COLOURS)
+        sides = [max(1, round(PHOTO * side / max(height, width))) for side in (width, height)]
+        picture = Picture((sides[0] / 100, sides[1] / 100), dpi=100)
+        draw_photo(picture.add_axes((0, 0, 1, 1)), e)
+        self.view.value = picture._repr_png_()
         self.canvas.layout.width, self.canvas.layout.height = (f"{side}px" for side in sides)
-        earlier = [part for card in self.matches.children for part in (*card.children, card)]
-        self.matches.children = [*map(self._card, e.matches, COLOURS)]
+        earlier = self.matches.children
+        self.matches.children = [widgets.HTML(_row(e, n)) for n in range(len(e.reasons))]
         for widget in earlier:
             widget.close()
-        self.status.value = _status(e)
+        known = hasattr(label, "__index__") and 0 <= label < len(e.class_names)
+        self.status.value = _status(e, int(label) if known else None)
 
     def _cell(self, row: int, column: int) -> widgets.Button:
         place = {"grid_area": f"{row + 1} / {column + 1}", "margin": "0", "padding": "0"}
@@ -107,53 +130,44 @@ class Explorer(widgets.VBox):
         button.on_click(partial(self.select, ((column + 0.5) / CELLS, (row + 0.5) / CELLS)))
         return button
 
-    def _card(self, match: Match, colour: str) -> widgets.VBox:
-        lines = [
-            self.explainer.class_names[match.label],
-            f"region {match.share:.1%}, image {match.image_share:.1%}",
-            _names(self.explainer.train_set)[match.index],
-        ]
-        look = "line-height: 1.3; font-size: 11px; overflow-wrap: anywhere"
-        caption = widgets.HTML(f"<div style='{look}'>{'<br>'.join(map(html.escape, lines))}</div>")
-        png, (width, height) = _framed(match.image, SMALL, [match.train_box], [colour])
-        picture = widgets.Image(value=png, format="png", width=width, height=height)
-        return widgets.VBox([picture, caption], layout={"width": f"{SMALL + 10}px"})
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        hint = f'{HINT_RULES}<p class="orderless-hint">{HINT}</p>'
+        display({"text/html": hint, "text/plain": HINT}, raw=True)
+        display(self._repr_mimebundle_() | {"text/plain": ""}, raw=True)
 
     def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to use the explorer."
+        return HINT
 
 
-def _status(e: Explanation) -> str:
-    probability = float(e.logits.softmax(0).max())
-    part = f", and the region adds {float(e.influence.sum()):.2f} to it" if e.region else ""
-    sentences = [
-        f"Taken for {e.class_names[e.prediction]} ({probability:.0%}).",
-        f"This class's score is {e.score:.2f}{part}.",
-        "" if e.region else "Click the image to select a region.",
-        "" if e.matches else "No training image is on that side.",
-        e.note or "",
-    ]
-    return f"<b>{html.escape(e.title)}.</b> {html.escape(' '.join(filter(None, sentences)))}"
+def _status(e: Explanation, label: int | None) -> str:
+    first = wording.decision(e, label) + ("" if e.reasons else f" {wording.no_reason(e)}")
+    hint = f"{KEY} " + ("" if e.region else "Click the image to select a region.")
+    lines = "<br>".join(map(html.escape, [first, *wording.account(e), hint]))
+    return f"<div style='line-height: 1.5'><b>{html.escape(e.title)}.</b> {lines}</div>"
 
 
-def _names(data: Any) -> Sequence[str]:
-    return getattr(data, "names", None) or [f"image {index}" for index in range(len(data))]
+def _row(e: Explanation, number: int) -> str:
+    reason, colour = e.reasons[number], COLOURS[number]
+    own = f"<b>{number + 1}: {wording.share(e, reason.amount)}</b>"
+    cards = [_card(cropped(e.image, reason.box), colour, own)]
+    for match in reason.matches:
+        name = "<wbr>".join(map(html.escape, wording.words_of(match.name)))
+        caption = f"{html.escape(e.class_names[match.label])}<br><small>{name}</small>"
+        cards.append(_card(cropped(match.image, match.train_box), colour, caption))
+    if reason.matches:
+        cards.insert(1, f"<div style='font-size: 22px; line-height: {CROP}px'>≈</div>")
+    return f"<div style='display: flex; flex-wrap: wrap; gap: 6px'>{''.join(cards)}</div>"
+
+
+def _card(pixels: Tensor, colour: str, caption: str) -> str:
+    to_pil_image(pixels.float().clamp(0, 1)).save(png := io.BytesIO(), "png")
+    source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    frame = f"width: {CROP}px; height: {CROP}px; object-fit: contain; border: 3px solid {colour}"
+    look = f"flex: 0 0 {CROP + 12}px; min-width: min-content; line-height: 1.25; font-size: 12px"
+    return f"<div style='{look}'><img src='{source}' style='{frame}'><br>{caption}</div>"
 
 
 def _numbered(names: Sequence[str]) -> list[tuple[str, int]]:
     return [(name, number) for number, name in enumerate(names)]
-
-
-def _framed(
-    image: Tensor, longest: int, boxes: Sequence[Box], colours: Sequence[str]
-) -> tuple[bytes, tuple[int, int]]:
-    """A PNG of the image with its boxes, and its width and height."""
-    zoom = longest / max(image.shape[1:])
-    sides = max(1, round(zoom * image.shape[2])), max(1, round(zoom * image.shape[1]))
-    picture, png = to_pil_image(image.float().clamp(0, 1)).resize(sides), io.BytesIO()
-    pen = ImageDraw.Draw(picture)
-    for box, colour in reversed([*zip(boxes, colours, strict=False)]):
-        for outline, width in (("black", 4), (colour, 3)):
-            pen.rectangle([zoom * edge for edge in box], outline=outline, width=width)
-    picture.save(png, "png")
-    return png.getvalue(), sides

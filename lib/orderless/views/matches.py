@@ -1,36 +1,22 @@
-"""Draw an explanation: the test image, with its matches above it and to its right."""
+"""Draw the paper's view: the test image, with its matches above it and to its right."""
 
-import io
 import math
-import textwrap
 from itertools import cycle
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import ConnectionPatch, Rectangle
-from matplotlib.patheffects import withStroke
-from torch import Tensor
 
 from orderless.influence.explanation import Explanation
 from orderless.influence.geometry import Box
+from orderless.views.canvas import AS_TYPED, COLOURS, Picture, outlined, show_photo
+from orderless.views.wording import wrapped
 
-COLOURS = ("#E69F00", "#56B4E9", "#009E73", "#F0E442", "#CC79A7", "#D55E00")  # Okabe and Ito
-AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 OVER_LINKS = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
 ORDER_NAMES = {"specific": "specific influence", "influence": "influence", "removal": "removal"}
 CELL_INCHES, CAPTION_CHARACTERS = 2.1, 28
-
-
-class Picture(Figure):
-    """A figure that Jupyter can show without pyplot, which would keep every one alive."""
-
-    def _repr_png_(self) -> bytes:
-        png = io.BytesIO()
-        self.savefig(png, format="png")
-        return png.getvalue()
 
 
 def draw(e: Explanation, heatmaps: bool, figure: Any) -> Figure:
@@ -41,19 +27,19 @@ def draw(e: Explanation, heatmaps: bool, figure: Any) -> Figure:
     places = [grid[0, n] for n in range(side)] + [grid[n, -1] for n in range(1, side)]
     width = side * CAPTION_CHARACTERS
     title = e.title if e.versus is None else e.title.replace(" rather than ", "\nrather than ", 1)
-    figure.suptitle(_wrapped(title, width * 2 // 3), fontsize=12, weight="bold", **AS_TYPED)
+    figure.suptitle(wrapped(title, width * 2 // 3), fontsize=12, weight="bold", **AS_TYPED)
 
     heat = [e.heatmap(match) for match in e.matches] if heatmaps else []
     test = figure.add_subplot(grid[1:, :-1])
-    _photo(test, e.image, torch.stack([each.test for each in heat]).sum(0) if heat else None)
+    show_photo(test, e.image, torch.stack([each.test for each in heat]).sum(0) if heat else None)
     if e.region is not None:
         _frame(test, e.region, "white", 0, "top")
         test.patches[-1].set(linestyle="--", clip_on=True)
-    figure.supxlabel(_wrapped(_summary(e), width), fontsize=8.5, **AS_TYPED)
+    figure.supxlabel(wrapped(_summary(e), width), fontsize=8.5, **AS_TYPED)
     for number, (match, place, colour) in enumerate(zip(e.matches, places, cycle(COLOURS))):
         axes = figure.add_subplot(place)
-        _photo(axes, match.image, heat[number].train if heat else None)
-        name = _wrapped(e.class_names[match.label], CAPTION_CHARACTERS)
+        show_photo(axes, match.image, heat[number].train if heat else None)
+        name = wrapped(e.class_names[match.label], CAPTION_CHARACTERS)
         shares = f"region {match.share:.1%}, image {match.image_share:.1%}"
         axes.set_title(f"{name}\n{shares}", fontsize=8.5, pad=3, bbox=OVER_LINKS, **AS_TYPED)
         # Matches often share their test region; nest the frames so that each stays visible.
@@ -65,19 +51,18 @@ def draw(e: Explanation, heatmaps: bool, figure: Any) -> Figure:
         above = number < side
         start = _frame(test, match.test_box, colour, inset, "top" if above else "right")
         end = _frame(axes, match.train_box, colour, 0, "bottom" if above else "left")
-        link = ConnectionPatch(start, end, test.transData, axes.transData, **_line(colour, 1.5))
+        link = ConnectionPatch(start, end, test.transData, axes.transData, **outlined(colour, 1.5))
         axes.add_artist(link).set(clip_on=False, in_layout=False)
     return figure
 
 
 def _summary(e: Explanation) -> str:
-    probability = float(e.logits.softmax(0).max())
     gains, losses = float(e.influence.clamp(min=0).sum()), float(e.influence.clamp(max=0).sum())
     side = "against" if e.against else "for"
     key = f"Clockwise by {ORDER_NAMES[e.order]}. Shares are of all the evidence {side}."
     sides = f"{gains:.1f} for − {abs(losses):.1f} against"
     lines = [
-        f"The large image is taken for {e.class_names[e.prediction]} ({probability:.0%})",
+        f"The large image is predicted to be {e.class_names[e.prediction]} ({e.probability:.0%})",
         f"score {e.score:.1f} = {sides} {'−' if e.bias < 0 else '+'} {abs(e.bias):.1f} bias"
         if e.region is None
         else f"the dashed region adds {gains + losses:.2f} = {sides} to a score of {e.score:.1f}",
@@ -86,38 +71,13 @@ def _summary(e: Explanation) -> str:
     return "\n".join([*lines, e.note] if e.note else lines)
 
 
-def _wrapped(text: str, width: int) -> str:
-    return "\n".join(textwrap.fill(line, width) for line in text.splitlines())
-
-
-def _photo(axes: Axes, image: Tensor, heat: Tensor | None) -> None:
-    _, height, width = image.shape
-    extent = (0, width, height, 0)
-    axes.imshow(image.float().clamp(0, 1).permute(1, 2, 0).numpy(), extent=extent)
-    if heat is not None and heat.any():
-        coarse = F.adaptive_avg_pool2d(heat.float()[None], 28)[0]
-        strength = (coarse / coarse.abs().max()).numpy()
-        overlay: dict[str, Any] = {
-            "cmap": "seismic",
-            "vmin": -2,
-            "vmax": 2,
-            "interpolation": "bicubic",
-        }
-        axes.imshow(strength, alpha=0.75 * abs(strength) ** 0.5, extent=extent, **overlay)
-    axes.grid(False)
-    axes.set(xticks=[], yticks=[], frame_on=False)
-
-
-def _line(colour: str, width: float) -> dict[str, Any]:
-    outline = withStroke(linewidth=width + 1.2, foreground="0.1")
-    return {"color": colour, "linewidth": width, "path_effects": [outline]}
-
-
 def _frame(axes: Axes, box: Box, colour: str, inset: float, edge: str) -> tuple[float, float]:
     """Draw a box, and return the middle of one edge."""
     inset = min(inset, (box[2] - box[0]) / 3, (box[3] - box[1]) / 3)
     x0, y0, x1, y1 = box[0] + inset, box[1] + inset, box[2] - inset, box[3] - inset
-    frame = Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, clip_on=False, **_line(colour, 1.8))
+    frame = Rectangle(
+        (x0, y0), x1 - x0, y1 - y0, fill=False, clip_on=False, **outlined(colour, 1.8)
+    )
     axes.add_patch(frame).set_in_layout(False)
     x, y = (x0 + x1) / 2, (y0 + y1) / 2
     return {"top": (x, y0), "bottom": (x, y1), "left": (x0, y), "right": (x1, y)}[edge]

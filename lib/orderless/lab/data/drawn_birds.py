@@ -24,6 +24,7 @@ class DrawnBirds(Dataset):
         self.train, self.size, self.cue = train, size, cue
         self.class_names = [f"{colour} {cue}" for colour in PATTERNS]
         self.labels = torch.arange(len(PATTERNS)).repeat_interleave(per_class)
+        self.names = [f"drawing {index}" for index in range(len(self.labels))]
 
     def __len__(self) -> int:
         return len(self.labels)

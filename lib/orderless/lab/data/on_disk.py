@@ -40,6 +40,10 @@ class Photos(Dataset):
             raise DataError(f"{self.paths[index]} cannot be read as an image: {error}") from error
         return to_tensor(square), int(self.labels[index])
 
+    @property
+    def names(self) -> list[str]:
+        return [path.name for path in self.paths]
+
     def select(self, indices: Sequence[int]) -> Self:
         chosen = copy.copy(self)
         chosen.paths, chosen.labels = [self.paths[k] for k in indices], self.labels[list(indices)]

@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torchvision.utils import save_image
 
 from orderless.lab.data.actions_aircraft_indoor import aircraft, indoor67, stanford40
@@ -41,6 +42,8 @@ def _drawn(size: int, cue: str) -> tuple[DrawnBirds, DrawnBirds]:
 SETS: dict[str, tuple[str, Callable[[int], Any]]] = {
     "cub": (CUB, _cub),
     "cub-20": (f"{CUB}, classes 1–20", partial(_cub, classes=range(1, 21))),
+    "cub-8": (f"{CUB}, classes 1–8", partial(_cub, classes=range(1, 9))),
+    "cub-12": (f"{CUB}, classes 9–20", partial(_cub, classes=range(9, 21))),
     "actions": (ACTIONS, stanford40),
     "actions-10": (f"{ACTIONS}, 10 classes", partial(stanford40, classes=TEN_ACTIONS)),
     "aircraft": (AIRCRAFT, aircraft),
@@ -113,3 +116,8 @@ def example_folder(profile: str) -> tuple[Path, str]:
         path.parent.mkdir(parents=True, exist_ok=True)
         save_image(image, path)
     return folder, "Synthetic drawn birds"
+
+
+def spaced(count: int, total: int) -> list[int]:
+    """Up to `count` evenly spaced indices below `total`."""
+    return np.unique(np.linspace(0, total - 1, count).astype(int)).tolist()

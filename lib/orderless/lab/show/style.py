@@ -43,6 +43,8 @@ COLOURS = {
     "exact γ, five photos": BLUE,
     "Eq. 4": ORANGE,
     "Eq. 4, five photos": ORANGE,
+    "first reason": BLUE,
+    "Newton step, by class": GREEN,
     "full": GREEN,
     "compact": SKY,
     "root first": BLUE,
@@ -71,6 +73,12 @@ def subfigures(rows: int, columns: int, *, size: tuple[float, float]) -> Any:
     return figure, figure.subfigures(rows, columns, wspace=0.04, hspace=0.02)
 
 
+def explanations(rows: int, columns: int = 1) -> Any:
+    """A figure, and a flat list of panels in the proportions that reasons are drawn in."""
+    figure, panels = subfigures(rows, columns, size=(9.4 * columns, 5.7 * rows + 0.45))
+    return figure, list(np.ravel(panels))
+
+
 def _figure(size: tuple[float, float]) -> Figure:
     sns.set_theme(context="notebook", style="whitegrid", palette="colorblind", font_scale=0.85)
     return plt.figure(figsize=size, layout="constrained")
@@ -92,6 +100,14 @@ def curves(axes: Axes, runs: pd.DataFrame, x: str, y: str, **line: Any) -> None:
         band(
             axes, list(points), [*points.values()], colour(str(method)), **{"label": label, **line}
         )
+
+
+def dots(axes: Axes, points: dict[str, Estimate], label: str, title: str) -> None:
+    """A row for each method, with its 95% interval."""
+    for name, point in reversed(points.items()):
+        axes.errorbar(point.mean, name, xerr=point.margin, fmt="o", color=colour(name))
+    axes.set(xlabel=label, title=title)
+    axes.margins(y=0.12)
 
 
 def picture(axes: Axes, image: Any, title: str = "", **options: Any) -> Any:

@@ -3,8 +3,9 @@
 import os
 import random
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Event, Thread
 from typing import Any
 
 import numpy as np
@@ -98,16 +99,32 @@ def operator_milliseconds(call: Call, device: torch.device, calls: int) -> dict[
     }
 
 
-def in_new_process(call: Call) -> tuple[Any, float]:
+def in_new_process(call: Call, threads: int | None = None) -> tuple[Any, float]:
     """A call's result, and the most gibibytes that its process was seen to hold."""
     with ProcessPoolExecutor(1) as worker:
-        return worker.submit(_watched, call, torch.get_num_threads()).result()
+        return worker.submit(_watched, call, threads or torch.get_num_threads()).result()
 
 
 def _watched(call: Call, threads: int) -> tuple[Any, float]:
-    process, most = psutil.Process(), 0
-    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,)) as worker:
-        future = worker.submit(call)
-        while wait([future], timeout=0.05).not_done:
-            most = max(most, process.memory_info().rss)
-    return future.result(), most / 2**30
+    torch.set_num_threads(threads)
+    before = psutil.Process().memory_info().rss
+    with added_gigabytes() as added:
+        result = call()
+    return result, (before + 1e9 * added()) / 2**30
+
+
+@contextmanager
+def added_gigabytes() -> Iterator[Callable[[], float]]:
+    """Watch this process's resident memory. The function gives the most that it has grown."""
+    process, done = psutil.Process(), Event()
+    seen = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            seen.append(process.memory_info().rss)
+
+    Thread(target=watch, daemon=True).start()
+    try:
+        yield lambda: (max(seen) - seen[0]) / 1e9
+    finally:
+        done.set()
