@@ -111,19 +111,15 @@ net = AlphaNet.from_timm(setup.backbone, len(train_set.class_names), alpha=2.0).
 explainer = Explainer.fit(net, train_set, class_names=train_set.class_names)
 
 # %% [markdown]
-# Now we explain the last test image. Each line joins a region of it to the region of a training
-# image that it matched. The class's own images raise its score and all others lower it; the
-# percentages say how much of the first sum comes from the two boxes, and from that whole image.
-# Images are ordered by what they have in common with *this* photo, so the percentages need not
-# fall.
+# Now we explain the last test image. The numbered boxes are its **reasons**: the regions that added
+# most to the score. Beside each stand the regions of training photos that look most like it.
 
 # %%
 image, label = test_set[len(test_set) - 1]
 e = explainer.explain(image)
-figure, panel = style.subfigures(1, 1, size=(6.6, 7.8))
-e.plot(figure=panel)
-truth = f"The true class is {test_set.class_names[label]}."
-show_figure(study, figure, "alpha_tour", f"{setup.describe()} α=2. {truth}", photo=True)
+figure, (panel,) = style.explanations(1)
+e.plot(figure=panel, label=label)
+show_figure(study, figure, "alpha_tour", f"{setup.describe()} α=2.", photo=True)
 
 # %% [markdown]
 # This is no approximation. The influences of all training images add up to the network's output.
@@ -135,7 +131,7 @@ say(f"They and the bias add up to {total:.3f}, and the logit is {e.logits[e.targ
 
 # %% [markdown]
 # The paper's own formula does not add up. [The influence notebook](07_influence.ipynb) shows why,
-# and derives ours.
+# and derives ours, and the reasons.
 #
 # ## To try
 #

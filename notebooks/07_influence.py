@@ -16,8 +16,9 @@
 # implicit salient matching*.
 #
 # In short: the paper's Eq. 4 ignores the classifier's normalisation, and one weight matrix puts
-# that right. Ranking by raw influence shows nearly the same few images for every photo of a class,
-# so we rank by what is specific to the photo.
+# that right. Even so, the paper's view shows one spot five times, and nearly the same few training
+# images for every photo of a class. So we end by turning the sum round, into **reasons**: the few
+# regions of this photo that made its score, each with the training regions that look like it.
 #
 # It takes about five minutes with the stored results, and its photo figures need the data set.
 # Measuring everything again takes under an hour on one core; each sweep prints its own time.
@@ -199,7 +200,14 @@ def fitted(run: Run) -> Explainer:
 train_set, test_set = SETUP.load()
 explainer, first_photo = fitted(Run()), test_set[0][0]
 first = explainer.explain(first_photo)
-print(first)
+pd.DataFrame(
+    {
+        "training image": m.index,
+        "class": train_set.class_names[m.label],
+        "influence": first.influence[m.index].item(),
+    }
+    for m in first.matches
+)
 
 # %% [markdown]
 # Do the shares really add up? We compute every γ of every training photo, and compare their sum
@@ -218,13 +226,13 @@ say(
 )
 
 # %% [markdown]
-# ## From terms to a picture
+# ## The paper's view
 #
 # **Which images?** All descriptors share a large common part, so $\langle z_k, \tilde z \rangle$
 # varies little, and the paper's rule, to rank by influence, mostly finds the class's largest β.
 # Since $\sum_k \beta_{kc} = 0$, we may subtract the mean training descriptor $\bar z$ without
 # changing the total. The **specific** influence $\beta_{kc} \langle z_k - \bar z, \tilde z \rangle$
-# is what we rank by, among the images that support the class.
+# is what `matches` are ranked by, among the images that support the class.
 
 # %% tags=["photos"]
 assert_close(first.specific.sum(), first.influence.sum(), atol=1e-5 * magnitude.item(), rtol=0)
@@ -290,7 +298,12 @@ show_table(study, pd.DataFrame(summary).T.rename_axis("α"), "alpha_influence_ac
 # %% [markdown]
 # ### Fig. 1
 #
-# The whole method, on the right decision whose top match has the largest share.
+# The whole method, by the paper's own ranking, on the right decision whose top match has the
+# largest share.
+
+# %%
+PAPERS_WAY = {"order": "influence", "exact": False}
+WAYS = {"the paper's ranking, Eq. 4": PAPERS_WAY, "specific influence, exact γ": {}}
 
 # %% tags=["photos"]
 clearest = test_set[bilinear[bilinear.right].share.idxmax()][0]
@@ -306,27 +319,32 @@ for axes, alpha, name in [(average, 1, "α=1 is the average"), (outer, 2, "α=2 
     style.picture(axes, matrix.view(24, 24).cpu(), f"3. Pooled: {name}", cmap="magma")
     axes.set(xlabel="the 24 most active channels")
 pooling.suptitle("α-pooling", weight="bold", fontsize=12)
-explainer.explain(clearest).plot(figure=matching)
+explainer.explain(clearest, **PAPERS_WAY).plot_matches(figure=matching)
 show_figure(study, fig1, "alpha_fig1", f"{SETUP.describe()} Explained at α=2.", photo=True)
 
 # %% [markdown]
 # ### Fig. 2
 #
-# So as not to pick the prettiest, we sort the right decisions by confidence and draw those at the
-# quartiles. Below them are the wrong decisions, by the same rule.
+# So as not to pick the prettiest, we sort the right decisions by confidence and draw the middle one.
+# Below it is the middle one of the wrong decisions. Each is drawn the paper's way, and ours.
+
+# %%
+ranked = bilinear.confidence.sort_values(kind="stable").index
+middle = {
+    outcome: own[len(own) // 2]
+    for outcome, right in [("right", True), ("wrong", False)]
+    if len(own := ranked[bilinear.right[ranked] == right])
+}
 
 # %% tags=["photos"]
 fig2, panels = style.subfigures(2, 2, size=(12.6, 15))
-for row, right in zip(panels, (True, False), strict=True):
-    ranked = bilinear[bilinear.right == right].confidence.sort_values(kind="stable").index
-    if ranked.empty:
-        row[0].suptitle(f"No decision is {'right' if right else 'wrong'}.")
-    for panel, index in zip(row, ranked[len(ranked) // 4 :: len(ranked) // 2 + 1], strict=False):
-        image, label = test_set[index]
-        e = explainer.explain(image)
-        e.plot(figure=panel)
-        truth = "right" if right else f"wrong: it is {test_set.class_names[label]}"
-        panel.suptitle(f"{e.title}\n({truth})", weight="bold", fontsize=12)
+for row, (outcome, index) in zip(panels, middle.items(), strict=False):
+    image, label = test_set[index]
+    truth = outcome if outcome == "right" else f"wrong: it is {test_set.class_names[label]}"
+    for panel, (way, options) in zip(row, WAYS.items(), strict=True):
+        e = explainer.explain(image, **options)
+        e.plot_matches(figure=panel)
+        panel.suptitle(f"{e.title} ({truth})\nby {way}", weight="bold", fontsize=11)
 show_figure(study, fig2, "alpha_fig2", f"{SETUP.describe()} α=2.", photo=True)
 
 # %% [markdown]
@@ -338,8 +356,8 @@ show_figure(study, fig2, "alpha_fig2", f"{SETUP.describe()} α=2.", photo=True)
 doubtful = test_set[bilinear.confidence.idxmin()][0]
 runner_up = int(explainer.explain(doubtful, top=0).logits.topk(2).indices[1])
 contrast_figure, (left, right_panel) = style.subfigures(1, 2, size=(12.6, 7.6))
-explainer.explain(doubtful, against=True).plot(heatmaps=True, figure=left)
-explainer.explain(doubtful, versus=runner_up).plot(heatmaps=True, figure=right_panel)
+explainer.explain(doubtful, against=True).plot_matches(heatmaps=True, figure=left)
+explainer.explain(doubtful, versus=runner_up).plot_matches(heatmaps=True, figure=right_panel)
 heat_key = (
     "α=2. Red raises the score and blue lowers it, each photo on its own scale. "
     "The large photo adds up the five shown."
@@ -420,11 +438,12 @@ show_table(study, agreement.rename_axis("order"), "alpha_compact_matches")
 # %% tags=["photos"]
 growth = (by_alpha[3].share - by_alpha[1].share)[by_alpha[1].right & by_alpha[3].right]
 median_photo = test_set[growth.sort_values(kind="stable").index[len(growth) // 2]][0]
-fig7, halves = style.subfigures(1, 2, size=(12.6, 7.6))
-for half, alpha in zip(halves, (1.0, 3.0), strict=True):
-    explained = fitted(Run(alpha)).explain(median_photo)
-    explained.plot(figure=half)
-    half.suptitle(f"α={alpha:g}: {explained.title}", weight="bold", fontsize=12)
+fig7, quarters = style.subfigures(2, 2, size=(12.6, 15))
+for column, alpha in zip(quarters.T, (1.0, 3.0), strict=True):
+    for panel, (way, options) in zip(column, WAYS.items(), strict=True):
+        explained = fitted(Run(alpha)).explain(median_photo, **options)
+        explained.plot_matches(figure=panel)
+        panel.suptitle(f"α={alpha:g}: {explained.title}\nby {way}", weight="bold", fontsize=11)
 show_figure(study, fig7, "alpha_fig7", SETUP.describe(), photo=True)
 
 # %%
@@ -448,6 +467,73 @@ for axes in (by_eq4, by_exact):
 show_figure(study, shares_figure, "alpha_fig7_shares", f"{SETUP.describe()} {tested}")
 
 # %% [markdown]
+# ## Reasons: start from the test photo
+#
+# Those pictures are exact, and yet say little. The paper picks training images first. But a photo's
+# β is large when it is hard to fit, which has nothing to do with this decision. And each photo's
+# strongest pair tends to be what all birds share, which the other classes' photos then cancel.
+#
+# So let the cancelling happen first. Write $\tilde\phi_j$ for location $j$'s term in the test
+# descriptor, and sum γ over everything but $j$:
+#
+# $$E_j = \sum_k \sum_i \gamma_{kij}
+# = \Big\langle \sum_k \beta_{kc} \, z_k, \; \tilde\phi_j \Big\rangle
+# = \langle W_c, \tilde\phi_j \rangle.$$
+#
+# This **evidence** needs no training image at all, and it still adds up to the score. On the toy:
+
+# %%
+test_terms = (test_y[:, :, None] * test_y[:, None] * scales[12] / 6).flatten(1)  # (j, D*D)
+assert_close(test_terms @ layer.weight[0], gamma.sum((0, 1)), **close)
+
+# %% [markdown]
+# A **reason** is a peak of the evidence, with its neighbours. We take the highest, put its
+# neighbourhood aside, and go on while a peak is worth showing. Its **amount** is its evidence, in
+# logits, so it can be weighed against the score. We check that on the middle right decision.
+
+# %% tags=["photos"]
+shown = explainer.explain(test_set[middle["right"]][0])
+_, terms, _ = explainer.net.split(shown.image.to(study.device))
+evidence = terms.projections(explainer.net.classifier.weight[shown.target])
+
+assert any(reason.weights[evidence.argmax()] for reason in shown.reasons)
+for reason in shown.reasons:
+    assert_close(reason.amount, float(reason.weights @ evidence), rtol=1e-4, atol=0)
+assert_close(
+    sum(r.amount for r in shown.reasons) + shown.rest + shown.bias, shown.score, rtol=1e-3, atol=0
+)
+right_figure, (whole_panel,) = style.explanations(1)
+shown.plot(figure=whole_panel, label=shown.target)
+show_figure(
+    study,
+    right_figure,
+    "reasons",
+    f"{SETUP.describe()} α=2. The right decision of median confidence.",
+    photo=True,
+)
+
+# %% [markdown]
+# Only now do we ask which training photos taught that region. Let $r$ be the sum of its terms, less
+# its part along the mean descriptor $\bar z$, which every photo has. Among the class's photos, those
+# with a large $\langle z_k, r \rangle$ probably hold the region somewhere. We run the best six
+# through the backbone again, and rank them by their best location, $\max_i \langle \phi_{ki}, r
+# \rangle$. That location is the crop in the picture.
+#
+# Here is the middle wrong decision. Asking for the lead over the true class shows what misled the
+# model, and `against` shows what spoke for the truth.
+
+# %% tags=["photos"]
+hard_photo, true_class = test_set[middle.get("wrong", middle["right"])]
+rival = true_class if "wrong" in middle else (true_class + 1) % len(test_set.class_names)
+reasons_figure, thirds = style.explanations(3)
+questions = [{}, {"versus": rival}, {"versus": rival, "against": True}]
+for panel, question in zip(thirds, questions, strict=True):
+    explainer.explain(hard_photo, **question).plot(figure=panel, label=true_class)
+show_figure(study, reasons_figure, "reasons_birds", f"{SETUP.describe()} α=2.", photo=True)
+
+# %% [markdown]
+# [The faithfulness notebook](12_faithfulness.ipynb) tests reasons where the answer is known.
+#
 # ## What held
 
 # %%
@@ -476,6 +562,6 @@ say(
 # ## To try
 #
 # - Pass `order="influence"` to `explain` for several photos of one class, and watch the same
-#   training images come back.
+#   training images come back in `plot_matches()`.
 # - In a new cell, call `Explainer.fit(network(Run()), train_set, l2=1e-3)`. A larger λ evens out β,
 #   so the ranking leans on likeness alone.

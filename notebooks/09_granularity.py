@@ -42,6 +42,7 @@ from torch import Tensor
 from orderless import AlphaNet, Explainer
 from orderless.influence import fit_dual
 from orderless.lab.data.tasks import Task
+from orderless.lab.runs.code import Remembered
 from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone, by_each_head
 from orderless.lab.runs.outcomes import pack, unpack
 from orderless.lab.runs.study import Study
@@ -291,6 +292,7 @@ show_paper_runs(study, "main", summary)
 
 
 # %%
+@Remembered
 def explainer_for(name: str, alpha: float) -> Explainer:
     photos = TASKS[name].load()[0]
     net = network(runs[name], alpha, classes=len(photos.class_names)).to(study.device)
@@ -321,7 +323,7 @@ for pair, name in zip(grid.reshape(-1, 2), OTHERS, strict=True):
     for panel, right in zip(pair, (True, False), strict=True):
         if example := middle_photo(name, right, [2.0]):
             e = explainer.explain(example[0])
-            e.plot(figure=panel)
+            e.plot_matches(figure=panel)
             truth = "right" if right else f"wrong: it is {explainer.class_names[example[1]]}"
             panel.suptitle(f"{e.title}\n({truth})", **TITLE)
 show_figure(study, fig2, "alpha_fig2_other_sets", f"{PHOTO_SETS} {MODEL} α=2.", photo=True)
@@ -332,9 +334,22 @@ for pair, name in zip(rows_of_two.reshape(-1, 2), OTHERS, strict=True):
     for panel, alpha in zip(pair, (1.0, 3.0), strict=True):
         if example := middle_photo(name, True, [1.0, 3.0]):
             e = explainer_for(name, alpha).explain(example[0])
-            e.plot(figure=panel)
+            e.plot_matches(figure=panel)
             panel.suptitle(f"α={alpha:g}: {e.title}", **TITLE)
 show_figure(study, fig7, "alpha_fig7_other_sets", f"{PHOTO_SETS} {MODEL}", photo=True)
+
+# %% [markdown]
+# And here are the same decisions as in Fig. 2, by their [reasons](07_influence.ipynb): the right one
+# on the left, and the wrong one on the right.
+
+# %% tags=["photos"]
+reasons_figure, frames = style.explanations(len(OTHERS), 2)
+for row, name in enumerate(OTHERS):
+    explainer = explainer_for(name, 2.0)
+    for panel, right in zip(frames[2 * row :], (True, False), strict=False):
+        if example := middle_photo(name, right, [2.0]):
+            explainer.explain(example[0]).plot(figure=panel, label=example[1])
+show_figure(study, reasons_figure, "reasons_other_sets", f"{PHOTO_SETS} {MODEL} α=2.", photo=True)
 
 # %% [markdown]
 # ## What held

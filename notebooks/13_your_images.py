@@ -236,17 +236,16 @@ show_figure(study, confusion_figure, "your_images_confusion", MODEL)
 # ## The worst mistakes
 #
 # These are the test photos whose own label got the least probability. For each we ask why it was
-# taken for the other class *rather than* its own. The small photos are from the training set.
+# taken for the other class *rather than* its own. The small crops are from the training set.
 
 # %%
 own_probability = probabilities[range(len(test)), test.labels]
-worst = [index for index in own_probability.argsort().tolist() if not right[index]][:4]
+worst = [index for index in own_probability.argsort().tolist() if not right[index]][:3]
 if worst:
-    rows, columns = (len(worst) + 1) // 2, min(2, len(worst))
-    mistakes_figure, panels = style.subfigures(rows, columns, size=(6.3 * columns, 7.7 * rows))
-    for panel, index in zip(np.ravel(panels), worst, strict=False):
+    mistakes_figure, panels = style.explanations(len(worst))
+    for panel, index in zip(panels, worst, strict=True):
         image, label = test[index]
-        explainer.explain(image, versus=label).plot(figure=panel)
+        explainer.explain(image, versus=label).plot(figure=panel, label=label)
     show_figure(study, mistakes_figure, "your_images_mistakes", MODEL, photo=True)
     show_table(study, predictions.iloc[worst].set_index("file"))
 else:
@@ -290,8 +289,8 @@ show_table(study, suspects.head(10).set_index("file"))
 # %% [markdown]
 # ## Explore
 #
-# Pick a test photo and a class, then click the photo. The explorer shows the training regions that
-# the region under your click matched. It needs a running kernel;
+# Pick a test photo and a class, then click the photo. The explorer shows the reasons in the region
+# under your click. It needs a running kernel;
 # [the manual](../docs/your-images.md#the-explorer) has a picture of it.
 
 # %%

@@ -65,7 +65,7 @@ def page(address):
         browser = playwright.chromium.launch(
             executable_path=chromium, args=[*OFFLINE, "--disable-quic"]
         )
-        page = browser.new_page(viewport={"width": 1400, "height": 1100})
+        page = browser.new_page(viewport={"width": 900, "height": 1300})
         expect.set_options(timeout=60_000)
         page.goto(address)
         yield page
@@ -77,9 +77,7 @@ def test_the_explorer_follows_the_mouse(page):
     expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_visible()
     page.get_by_role("menuitem", name="Run", exact=True).click()
     page.get_by_role("menu").get_by_text("Run All Cells", exact=True).click()
-    explorer = page.locator(
-        ".jp-OutputArea-output.widget-vbox, .jp-OutputArea-output > .widget-vbox"
-    )
+    explorer = page.locator(".orderless-explorer")
     expect(explorer).to_contain_text("Click the image", timeout=300_000)
     explorer.scroll_into_view_if_needed()
     explorer.screenshot(path=SHOTS / "whole.png")
@@ -87,17 +85,22 @@ def test_the_explorer_follows_the_mouse(page):
     explorer.get_by_label("Image").select_option(index=3)
     explorer.get_by_label("Class").select_option(label=NAMES[1])
     expect(explorer).to_contain_text(f"Evidence for {NAMES[1]}.")
-    photo, first_match = explorer.locator("img").first, explorer.locator("img").nth(1)
-    seen = set()
-    for number, (x, y) in enumerate([(0.3, 0.3), (0.8, 0.7)]):
-        before, box = explorer.locator(".widget-html").first.inner_text(), photo.bounding_box()
-        page.mouse.click(box["x"] + x * box["width"], box["y"] + y * box["height"])
-        expect(explorer).not_to_contain_text(before)
-        expect(explorer).to_contain_text("Evidence in the region")
-        expect(explorer.locator("img")).to_have_count(6)
-        seen.add(first_match.screenshot())
-        explorer.screenshot(path=SHOTS / f"region-{number}.png")
-    assert len(seen) == 2
+    expect(explorer).to_contain_text(f"The score for {NAMES[1]} is")
+    expect(page.locator(".orderless-hint")).to_be_hidden()
+    for control in explorer.locator("select, .noUi-target, button:has-text('Whole')").all():
+        box = control.bounding_box()
+        assert box["x"] + box["width"] <= 900
+
+    explorer.get_by_label("Class").select_option(label="the prediction")
+    explorer.locator(".noUi-handle").press("ArrowRight")
+    expect(explorer).to_contain_text("Evidence in the region")
+    expect(explorer).to_contain_text("1: adds")
+    explorer.screenshot(path=SHOTS / "region.png")
+    box = explorer.locator("img").first.bounding_box()
+    page.mouse.click(box["x"] + 0.03 * box["width"], box["y"] + 0.97 * box["height"])
+    expect(explorer).to_contain_text("This region adds nothing")
+    expect(explorer.locator("img")).to_have_count(1)
+    explorer.screenshot(path=SHOTS / "background.png")
 
     explorer.get_by_label("Class").select_option(label=NAMES[2])
     explorer.get_by_label("Evidence against").check()
@@ -105,3 +108,18 @@ def test_the_explorer_follows_the_mouse(page):
     expect(explorer).to_contain_text(f"Evidence against {NAMES[2]}.")
     explorer.screenshot(path=SHOTS / "against.png")
     assert not page.locator(".jp-OutputArea mjx-container, .jp-OutputArea td i").count()
+
+    page.keyboard.press("Control+s")
+    page.get_by_role("menuitem", name="Kernel", exact=True).click()
+    page.get_by_role("menu").get_by_text("Shut Down Kernel", exact=True).click()
+    page.wait_for_timeout(3000)
+    page.reload()
+    page.locator(".jp-Notebook .jp-Cell").first.click()
+    for _ in range(60):  # cells are drawn only once they are near the window
+        if page.locator(".orderless-hint").is_visible():
+            break
+        page.mouse.wheel(0, 600)
+        page.wait_for_timeout(300)
+    expect(page.locator(".orderless-hint")).to_be_visible()
+    page.wait_for_timeout(5000)
+    expect(page.get_by_text("model not found")).to_be_hidden()
