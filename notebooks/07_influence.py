@@ -325,8 +325,8 @@ show_figure(study, fig1, "alpha_fig1", f"{SETUP.describe()} Explained at α=2.",
 # %% [markdown]
 # ### Fig. 2
 #
-# So as not to pick the prettiest, we sort the right decisions by confidence and draw the middle one.
-# Below it is the middle one of the wrong decisions. Each is drawn the paper's way, and ours.
+# So as not to pick the prettiest, we sort the right decisions by confidence and draw the middle
+# one. Below it is the middle one of the wrong decisions. Each is drawn the paper's way, and ours.
 
 # %%
 ranked = bilinear.confidence.sort_values(kind="stable").index
@@ -514,8 +514,8 @@ show_figure(
 
 # %% [markdown]
 # Only now do we ask which training photos taught that region. Let $r$ be the sum of its terms, less
-# its part along the mean descriptor $\bar z$, which every photo has. Among the class's photos, those
-# with a large $\langle z_k, r \rangle$ probably hold the region somewhere. We run the best six
+# its part along the mean descriptor $\bar z$, which every photo has. Among the class's photos,
+# those with a large $\langle z_k, r \rangle$ probably hold the region. We run the best six
 # through the backbone again, and rank them by their best location, $\max_i \langle \phi_{ki}, r
 # \rangle$. That location is the crop in the picture.
 #

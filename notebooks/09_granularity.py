@@ -339,8 +339,8 @@ for pair, name in zip(rows_of_two.reshape(-1, 2), OTHERS, strict=True):
 show_figure(study, fig7, "alpha_fig7_other_sets", f"{PHOTO_SETS} {MODEL}", photo=True)
 
 # %% [markdown]
-# And here are the same decisions as in Fig. 2, by their [reasons](07_influence.ipynb): the right one
-# on the left, and the wrong one on the right.
+# And here are the same decisions as in Fig. 2, by their [reasons](07_influence.ipynb): the right
+# one on the left, and the wrong one on the right.
 
 # %% tags=["photos"]
 reasons_figure, frames = style.explanations(len(OTHERS), 2)

@@ -147,7 +147,8 @@ def test_fit_leaves_the_net_alone_and_reports(make_net, train_set, capsys):
     )
     assert explainer.agreement == torch.tensor(theirs).eq(torch.tensor(ours)).double().mean()
     printed = capsys.readouterr()
-    assert f"untrained original on {explainer.agreement:.1%}" in printed.out
+    assert "12 training images" in printed.out and "%" not in printed.out
+    assert "agrees with the original on 100.0%" in repr(Explainer.fit(explainer.net, train_set))
     assert "Describing training images" in printed.err
 
 

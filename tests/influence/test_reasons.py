@@ -124,6 +124,6 @@ def test_the_picture_has_a_row_for_each_reason_and_names_as_typed():
     texts = [text.get_text() for text in figure.texts]
     assert len(figure.axes) == 1 + 2 * 4 and texts.count(NAMES[0]) == 6
     assert Spots.names[3] in texts and any("The true class is blue" in text for text in texts)
-    assert f"adds {e.reasons[0].amount:.1f} of {e.score:.1f}" in texts
+    assert any(text.startswith(f"adds {e.reasons[0].amount:.1f}") for text in texts)
     for text in figure.texts:
         assert figure.bbox.containsx(text.get_window_extent().x0)

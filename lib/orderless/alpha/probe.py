@@ -28,8 +28,8 @@ class Probe:
     ) -> Edges:
         """Where the cells of a map `grid` meet, in an image of `size`. Each pixel has one cell.
 
-        `like` has the backbone's device and dtype. If it stretches every image to one size, or has
-        no gradient, its cells are taken to tile the image.
+        `like` has an image's channels, device and dtype. If the backbone stretches every image to
+        one size, or has no gradient, its cells are taken to tile the image.
         """
         both = list(tiles(size, grid))
         for axis, (pixels, cells) in enumerate(zip(size, grid, strict=True)):
@@ -102,7 +102,7 @@ def _measure(
     chance, sides = torch.Generator().manual_seed(0), [BREADTH, BREADTH]
     sides[axis] = length
     # Nearly flat, so that all places behave alike. The noise breaks max pooling's ties.
-    noise = torch.rand(1, 3, *sides, generator=chance, device="cpu")
+    noise = torch.rand(1, len(like), *sides, generator=chance, device="cpu")
     strip = (0.7 + 0.01 * noise).to(like).requires_grad_()
     try:
         with _SymmetricKernels(), torch.autocast(like.device.type, enabled=False):
@@ -113,7 +113,7 @@ def _measure(
         middle = len(lines) // 2
         mix = torch.randn(len(lines[0]), 1, generator=chance, device="cpu").to(lines)
         (gradient,) = torch.autograd.grad((lines[middle] * mix).sum(), strip)
-    except (RuntimeError, AssertionError, ValueError, ZeroDivisionError):
+    except (RuntimeError, AssertionError, ValueError, TypeError, ZeroDivisionError):
         return None  # it takes or makes one size only, or has no gradient
     reach = gradient.cpu().double().square().sum((0, 1, 3 - axis))
     centre = float(reach @ (torch.arange(length).to(reach) + 0.5) / reach.sum())

@@ -1,4 +1,4 @@
-"""Refit a net's last layer in dual form, and explain its decisions."""
+"""Explain a model's decisions by its training images."""
 
 import operator
 import os
@@ -10,36 +10,23 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from orderless.alpha import AlphaNet
 from orderless.alpha.locations import full_precision
 from orderless.influence import storage
+from orderless.influence.copying import plain_copy, plain_weights
 from orderless.influence.describing import describe_all
-from orderless.influence.explanation import Explanation
+from orderless.influence.explanation import Explanation, decided
+from orderless.influence.fitting import explainable, fitted_fields, head_of
 from orderless.influence.geometry import Box
-from orderless.influence.head import (
-    check_memory,
-    check_net,
-    fold_shift,
-    head_of,
-    working_copy,
-)
 from orderless.influence.matching import Match, strongest_match
 from orderless.influence.model import Regions, regions_of
 from orderless.influence.reasons import Memory, Reason, find_reasons
 from orderless.influence.removal import LeaveOneOut, LeaveOneOutByClass
-from orderless.influence.solver.dual import check_l2, count_classes, fit_dual
-from orderless.influence.training_set import (
-    Checked,
-    Example,
-    check_repeatable,
-    checked_image,
-    example,
-    fingerprint,
-    names_of,
-    same_example,
-)
+from orderless.influence.samples import Normalize, file_names, name_in, restored
+from orderless.influence.solver.dual import check_l2
+from orderless.influence.training_set import Checked, Example, checked_image, same_example
 from orderless.memory import Recent, TooLargeError
 
 ORDERS = ("specific", "influence", "removal")
@@ -62,10 +49,10 @@ class Explainer:
     True
     """
 
-    net: AlphaNet  # a copy in evaluation mode, with the refitted last layer
+    net: Any  # an `AlphaNet` or a `Classifier`: a copy in evaluation mode
     train_set: Any
     descriptors: Tensor  # (N, M)
-    beta: Tensor  # (N, classes), float64
+    beta: Tensor  # (N, logits), float64
     fingerprints: Tensor
     original_weight: Tensor
     original_bias: Tensor
@@ -74,62 +61,46 @@ class Explainer:
     converged: bool
     agreement: float  # the fraction of training images that both last layers decide alike
     original_trained: bool
+    refit_beta: Tensor | None = None  # if the last layer was kept: the closest refit's β
+    normalize: Normalize | None = None  # what is undone for drawing
 
     @classmethod
     @torch.no_grad()
     def fit(
         cls,
-        net: AlphaNet,
+        net: nn.Module,
         train_set: Any,
         *,
         l2: float | None = None,
-        class_names: Iterable[str] | None = None,
+        class_names: Any = None,
         progress: bool = True,
         workers: int | None = None,
+        refit: bool | None = None,
+        normalize: Any = None,
+        layer: str | None = None,
     ) -> Self:
-        """Fit on a data set of (image, label), on the net's device. `net` is left as it is.
+        """Fit to a trained classifier or an `AlphaNet`, on its device. It is left as it is.
 
-        `l2=None` cross-validates λ. `progress` shows bars, and prints a summary at the end.
-        `workers` is as in `describe_all`.
+        Args:
+            train_set: gives (image, label) or dicts, with images as the model takes them.
+            l2: None chooses λ.
+            progress: show bars, and print a summary at the end.
+            workers: as in `describe_all`.
+            refit: replace the last layer by an exact sum over training images. By default an
+                `AlphaNet`'s is replaced, and any other model's is kept.
+            normalize: the (mean, std) to undo for drawing, if the data set does not say.
+            layer: the module that gives the feature map, where that is not found.
         """
-        check_net(net)
         check_l2(l2)
-        names = [*map(str, range(net.num_classes) if class_names is None else class_names)]
-        if len(names) != net.num_classes:
-            raise ValueError(f"got {len(names)} class_names for {net.num_classes} classes")
-        if not hasattr(train_set, "__getitem__") or not len(train_set):
-            raise ValueError("train_set must be a Dataset that can be indexed, and not be empty")
-        check_memory(net, len(train_set))
-        check_repeatable(train_set)
-
-        own = working_copy(net)
-        head = own.classifier
-        original = fold_shift(own)
-        prints = []
-        with full_precision(head.weight.device):
-            regions_of(own, example(train_set, 0)[0])  # refuses a pool whose terms are wrong
-            descriptors = describe_all(
-                lambda images: own.descriptors(images.to(head.weight)),
-                Checked(train_set),
-                device=head.weight.device,
-                workers=workers,
-                progress=progress and "Describing training images",
-                seen=lambda _, sample: prints.append(fingerprint(*sample)),
-            )
-        if len(broken := (~descriptors.sum(1).isfinite()).nonzero()):
-            raise ValueError(f"the net gives NaN or infinity for training image {int(broken[0])}")
-        fingerprints = torch.stack(prints)
-        labels = fingerprints[:, 0].long()
-        count_classes(labels, net.num_classes)
-
-        dual = fit_dual(descriptors, labels, l2=l2, progress=progress)
-        head.weight.copy_(dual.weight)
-        head.bias.copy_(dual.bias)
-        with full_precision(descriptors.device):
-            alike = head(descriptors).argmax(1) == F.linear(descriptors, *original).argmax(1)
-        stored = descriptors, dual.beta, fingerprints, *original
-        facts = dual.l2, dual.converged, float(alike.double().mean()), net.last_layer_is_trained()
-        explainer = cls(own, train_set, *stored, names, *facts)
+        options: dict[str, Any] = {
+            "l2": l2,
+            "class_names": class_names,
+            "progress": progress,
+            "workers": workers,
+        }
+        options |= {"refit": refit, "normalize": normalize, "layer": layer}
+        with full_precision(_device_of(net)):
+            explainer = cls(train_set=train_set, **fitted_fields(net, train_set, **options))
         if progress:
             print(explainer)
         return explainer
@@ -179,6 +150,7 @@ class Explainer:
             weight = contrast.to(part) @ self.net.classifier.weight
             evidence = test.terms.projections(weight)
             unlocated = 0 if test.terms.unlocated is None else test.terms.unlocated @ weight
+            leftover = 0 if self.refit_beta is None else (weight @ part) - influence.sum()
             original = F.linear(test.descriptor, self.original_weight, self.original_bias)
         sign = -1 if against else 1
 
@@ -187,7 +159,7 @@ class Explainer:
             with full_precision(self.beta.device):
                 ranking = specific if order == "specific" else influence
                 if order == "removal":
-                    ranking = self._leave_one_out.falls(test.descriptor, contrast)
+                    ranking = self._falls(test.descriptor, contrast)
                 ranked = (sign * ranking).argsort(descending=True, stable=True)
                 support = (sign * influence).clamp(min=0)
                 facts = torch.stack([beta, influence, support / support.sum()], 1).tolist()
@@ -198,7 +170,8 @@ class Explainer:
 
         @torch.no_grad()
         def reasons() -> list[Reason]:
-            teacher, labels = rival if against else chosen, self.fingerprints[:, 0].to(beta.device)
+            other = 1 - chosen if len(self.class_names) == 2 else rival
+            teacher, labels = other if against else chosen, self.fingerprints[:, 0].to(beta.device)
             eligible = (sign * beta > 0) & (
                 labels != chosen if teacher is None else labels == teacher
             )
@@ -209,7 +182,7 @@ class Explainer:
                 return find_reasons(test, evidence, weights, sign, memory)
 
         return Explanation(
-            image=image.detach().to("cpu", copy=True),
+            image=self._as_seen(image),
             grids=test.cells.grids,
             cell_offset=self.net.cell_offset,
             class_names=self.class_names,
@@ -222,13 +195,23 @@ class Explainer:
             influence=influence.to(logits.dtype),
             specific=specific.to(logits.dtype),
             matches=matches,
-            original=int(original.argmax()) if self.original_trained else None,
+            original=int(decided(original)) if self.original_trained else None,
             region=region,
             cells=test.cells,
             reasons=reasons,
             evidence=evidence,
             unlocated=float(unlocated),
+            leftover=float(leftover),
         )
+
+    def predict(self, data_set: Any, *, workers: int | None = None) -> Tensor:
+        """(N,): the class decided for each image of a data set or a batch. Labels are optional."""
+        like, images = self.net.classifier.weight, Checked(data_set, self.normalize is None, False)
+        with full_precision(like.device):
+            logits = describe_all(
+                lambda x: self.net(x.to(like)), images, device=like.device, workers=workers
+            )
+        return decided(logits).cpu()
 
     @torch.no_grad()
     def removal(
@@ -238,7 +221,7 @@ class Explainer:
         with full_precision(self.beta.device):
             test, logits = self._test_regions(image)
             contrast = self._contrast(logits, target, versus)[2]
-            return self._leave_one_out.falls(test.descriptor, contrast).to(logits.dtype)
+            return self._falls(test.descriptor, contrast).to(logits.dtype)
 
     @torch.no_grad()
     def evidence(
@@ -275,91 +258,128 @@ class Explainer:
         tensors = {f"net.{name}": each.clone() for name, each in self.net.state_dict().items()}
         tensors |= {name: getattr(self, name) for name in SAVED_TENSORS}
         settings = {name: getattr(self, name) for name in SAVED_SETTINGS}
-        storage.write(Path(path).expanduser(), tensors, settings | {"head": head_of(self.net)})
+        settings["head"] = head_of(self.net)
+        if self.refit_beta is not None:
+            tensors["refit_beta"] = self.refit_beta
+        if self.normalize is not None:
+            settings["normalize"] = self.normalize
+        # The oldest version that can hold it, so that older releases open what they can explain.
+        version = 1 if self.refit_beta is None and self.normalize is None else 2
+        storage.write(Path(path).expanduser(), tensors, settings, version)
 
     @classmethod
     @torch.no_grad()
     def load(
-        cls, path: str | os.PathLike, net: AlphaNet, train_set: Any, *, progress: bool = True
+        cls, path: str | os.PathLike, net: nn.Module, train_set: Any, *, progress: bool = True
     ) -> Self:
         """`net` supplies the architecture and device, and is left as it is.
 
         Every training image is read once, to check that it is the one that was fitted.
         """
-        check_net(net)
         tensors, settings = storage.read(Path(path).expanduser())
-        if settings["head"] != head_of(net):
-            raise ValueError(f"{path} needs a net with {settings['head']}, not {head_of(net)}")
+        normalize = settings.get("normalize")
+        checked = Checked(train_set, rgb=normalize is None)
         if len(train_set) != len(tensors["beta"]):
             raise ValueError(
                 f"this is a different training set from the fitted one: it has {len(train_set)} "
                 f"images, not {len(tensors['beta'])}"
             )
-        own = working_copy(net).to(tensors["descriptors"].dtype)
+        copied = plain_copy(net).to(tensors["descriptors"].dtype)
+        if isinstance(copied, AlphaNet) == ("layer" in settings["head"]):
+            raise ValueError(
+                f"{path} was saved from another architecture than {type(copied).__name__}"
+            )
+        with full_precision(device := _device_of(net)):
+            own = explainable(copied, checked, settings["head"].get("layer"))
+        if settings["head"] != head_of(own):
+            raise ValueError(f"{path} needs a net with {settings['head']}, not {head_of(own)}")
         weights = {key[4:]: each for key, each in tensors.items() if key.startswith("net.")}
         try:
-            own.load_state_dict(weights)
+            own.load_state_dict(plain_weights(weights, own))
         except RuntimeError as error:
             raise ValueError(f"{path} was saved from another architecture. {error}") from None
-        device = own.classifier.bias.device
-        stored: dict[str, Any] = {name: tensors[name].to(device) for name in SAVED_TENSORS}
-        stored["fingerprints"] = tensors["fingerprints"]
-        explainer = cls(own, train_set, **stored, **{key: settings[key] for key in SAVED_SETTINGS})
+        names = tensors.keys() & {*SAVED_TENSORS, "refit_beta"}
+        stored: dict[str, Any] = {name: tensors[name].to(device) for name in names}
+        stored |= {key: settings[key] for key in SAVED_SETTINGS}
+        stored |= {
+            "fingerprints": tensors["fingerprints"],
+            "normalize": normalize and tuple(normalize),
+        }
+        explainer = cls(own, train_set, **stored)
         for index in _bar(len(train_set), "Checking training images", progress):
-            same_example(train_set, index, explainer.fingerprints[index])
-        with full_precision(explainer.beta.device):
+            same_example(checked, index, explainer.fingerprints[index])
+        with full_precision(device):
             explainer._example(0)
         return explainer
 
     def __repr__(self) -> str:
-        original = "the original" if self.original_trained else "the untrained original"
-        return (
-            f"Explainer of {len(self.beta):,} training images, l2={self.l2:g}. Its last layer "
-            f"agrees with {original} on {self.agreement:.1%} of them."
-        )
+        summary = f"Explainer of {len(self.beta):,} training images, l2={self.l2:g}."
+        if self.refit_beta is not None:
+            return f"{summary} It explains the model's own last layer."
+        if not self.original_trained:
+            return f"{summary} Its last layer is fitted to them."
+        return f"{summary} Its last layer agrees with the original on {self.agreement:.1%} of them."
 
     @cached_property
     def _leave_one_out(self) -> LeaveOneOut | LeaveOneOutByClass:
+        beta = self.beta if self.refit_beta is None else self.refit_beta
         try:
-            return LeaveOneOut(self.descriptors, self.fingerprints[:, 0], self.beta, self.l2)
+            return LeaveOneOut(self.descriptors, self.fingerprints[:, 0], beta, self.l2)
         except TooLargeError:
-            return LeaveOneOutByClass(self.descriptors, self.beta, self.l2)
+            return LeaveOneOutByClass(self.descriptors, beta, self.l2)
 
     @cached_property
     def _mean(self) -> Tensor:
         return self.descriptors.mean(0)
 
     @cached_property
-    def _names(self) -> Sequence[str]:
-        return names_of(self.train_set)
+    def _names(self) -> Sequence[str] | None:
+        return file_names(self.train_set)
 
     @cached_property
     def _recent(self) -> Recent[Example]:
         return Recent(RECENT)
 
     def _test_regions(self, image: Tensor) -> tuple[Regions, Tensor]:
-        regions = regions_of(self.net, checked_image(image))
-        return regions, self.net.classify(regions.descriptor[None])[0]
+        regions = regions_of(self.net, checked_image(image, rgb=self.normalize is None))
+        return regions, self.net.classifier(regions.descriptor)
 
     def _example(self, index: int) -> Example:
-        image, label = same_example(self.train_set, index, self.fingerprints[index])
+        image, label = same_example(self._checked, index, self.fingerprints[index])
         regions, fitted = regions_of(self.net, image), self.descriptors[index]
         if not (regions.descriptor - fitted).norm() <= DRIFT * fitted.norm():
             raise ValueError(
                 f"training image {index} no longer gives its fitted descriptor: the image, the "
                 "net's architecture or its weights have changed, or the net is in training mode"
             )
-        return Example(regions, image.cpu(), label, str(self._names[index]))
+        name = str(self._names[index]) if self._names else name_in(self.train_set[index])
+        return Example(regions, self._as_seen(image), label, name or f"image {index}")
+
+    @property
+    def _checked(self) -> Checked:
+        return Checked(self.train_set, rgb=self.normalize is None)
+
+    def _as_seen(self, image: Tensor) -> Tensor:
+        if self.normalize is None:
+            return image.detach().to("cpu", copy=True)
+        colours = restored(image, self.normalize)
+        return colours if len(colours) == 3 else colours.mean(0).expand(3, -1, -1)
+
+    def _falls(self, descriptor: Tensor, contrast: Tensor) -> Tensor:
+        by_class = torch.cat([-contrast, contrast]) if len(contrast) == 1 else contrast
+        return self._leave_one_out.falls(descriptor, by_class)
 
     def _contrast(
         self, logits: Tensor, target: Class | None, versus: Class | None
     ) -> tuple[int, int | None, Tensor]:
         """The two classes, and the vector that picks their score out of the logits."""
-        chosen = int(logits.argmax()) if target is None else self._number("target", target)
+        chosen = int(decided(logits)) if target is None else self._number("target", target)
         rival = None if versus is None else self._number("versus", versus)
         if rival == chosen:
             raise ValueError(f"versus={versus!r} is the target class itself; name another")
         contrast = torch.zeros_like(self.beta[0])
+        if len(contrast) == 1:  # a single logit is class 1's lead, and minus class 0's
+            return chosen, rival, contrast + 2 * chosen - 1
         contrast[chosen] = 1
         if rival is not None:
             contrast[rival] = -1
@@ -374,6 +394,11 @@ class Explainer:
             f"{argument}={value!r} is neither a class number from 0 to "
             f"{len(self.class_names) - 1} nor the name of exactly one class"
         )
+
+
+def _device_of(model: Any) -> torch.device:
+    parameters = model.parameters() if isinstance(model, nn.Module) else iter(())
+    return next(parameters, torch.zeros(0)).device
 
 
 def _bar(count: int, description: str, shown: bool) -> Iterable[int]:

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+def decided(logits: Tensor) -> Tensor:
+    """The class, for logits (..., classes) or a single logit (..., 1)."""
+    return (logits[..., 0] > 0).long() if logits.shape[-1] == 1 else logits.argmax(-1)
+
+
 class _Lazy:
     """A list field that may be given as a function, to be called when it is first read."""
 
@@ -35,8 +40,8 @@ class _Lazy:
 class Explanation:
     """The amounts of the `reasons`, `rest` and `bias` sum to `score`.
 
-    `influence` and `specific` are (N,), and each sums to `score - bias`, or with a `region` to that
-    region's part of it. `matches` are the paper's view. Like the reasons, they are found when read.
+    `influence` and `specific` are (N,), and with `leftover` each sums to `score - bias`, or to a
+    `region`'s part of it. `matches` are the paper's view. Like reasons, they are found when read.
     """
 
     image: Tensor
@@ -58,21 +63,25 @@ class Explanation:
     reasons: Any = _Lazy()  # list[Reason], strongest first
     evidence: Tensor = field(default_factory=lambda: torch.zeros(0))  # of each location
     unlocated: float = 0.0  # the part of the score that belongs to no location
+    leftover: float = 0.0  # the part that no training image accounts for
 
     @property
     def prediction(self) -> int:
-        return int(self.logits.argmax())
+        return int(decided(self.logits))
 
     @property
     def score(self) -> float:
         """The target's logit, less that of `versus`."""
+        if len(self.logits) == 1:
+            return float(self.logits[0]) * (2 * self.target - 1)
         rival = 0 if self.versus is None else self.logits[self.versus]
         return float(self.logits[self.target] - rival)
 
     @property
     def probability(self) -> float:
         """Of the prediction."""
-        return float(self.logits.softmax(0).max())
+        single = len(self.logits) == 1
+        return float(self.logits.abs().sigmoid() if single else self.logits.softmax(0).max())
 
     @property
     def rest(self) -> float:

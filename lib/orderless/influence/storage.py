@@ -10,15 +10,15 @@ from torch import Tensor
 
 from orderless.atomic import replacing
 
-FORMAT, VERSION = "orderless.explainer", 1
+FORMAT, VERSION = "orderless.explainer", 2
 
 
-def write(path: Path, tensors: dict[str, Tensor], settings: dict[str, Any]) -> None:
+def write(path: Path, tensors: dict[str, Tensor], settings: dict[str, Any], version: int) -> None:
     from safetensors.torch import save_file
 
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps(settings)
-    metadata = {"format": FORMAT, "version": str(VERSION), "settings": text}
+    metadata = {"format": FORMAT, "version": str(version), "settings": text}
     with replacing(path) as partial:
         partial.touch()
         usual = partial.stat().st_mode  # safetensors would make the file private to its owner
@@ -47,10 +47,10 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 def _check_version(path: Path, metadata: dict[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} is a safetensors file, but not a saved explainer")
-    if metadata.get("version") != str(VERSION):
+    if metadata.get("version") not in [*map(str, range(1, VERSION + 1))]:
         raise ValueError(
             f"{path} has format version {metadata.get('version')}, but this orderless reads "
-            f"version {VERSION}. Upgrade orderless to open newer files."
+            f"up to version {VERSION}. Upgrade orderless to open newer files."
         )
 
 

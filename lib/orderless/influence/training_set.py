@@ -1,7 +1,6 @@
 """Read a training set, and notice when it is not the one that was fitted."""
 
-import operator
-from collections.abc import Sequence
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orderless.influence.model import Regions
+from orderless.influence.samples import check_indexable, listed_labels, unpacked, whole_number
 
 REPEATED_READS = 32
 ROUNDING = 1e-3  # resizing can leave a pixel this far outside [0, 1]
@@ -24,23 +24,26 @@ class Example(NamedTuple):
     name: str
 
 
-def names_of(data: Any) -> Sequence[str]:
-    names = getattr(data, "names", None)
-    return [f"image {index}" for index in range(len(data))] if names is None else names
-
-
-def checked_image(image: Any, name: str = "the image") -> Tensor:
-    wanted = f"{name} must be a float RGB tensor (3, height, width) with values in [0, 1]"
+def checked_image(image: Any, name: str = "the image", *, rgb: bool = True) -> Tensor:
+    """`rgb` asks for what an `AlphaNet` takes. Another model may take any channels and values."""
+    shape = (
+        "RGB tensor (3, height, width) with values in [0, 1]"
+        if rgb
+        else "tensor (channels, height, width)"
+    )
+    wanted = f"{name} must be a float {shape}"
     if not isinstance(image, Tensor):
         raise ValueError(
             f"{wanted}, not a {type(image).__name__}; torchvision's to_tensor makes one"
         )
     if not image.is_floating_point():
         raise ValueError(f"{wanted}, but it is {image.dtype}; convert it and divide by 255")
-    if image.dim() != 3 or len(image) != 3 or not image.numel():
+    if image.dim() != 3 or (rgb and len(image) != 3) or not image.numel():
         raise ValueError(f"{wanted}, but its shape is {tuple(image.shape)}")
     low, high = map(float, image.detach().aminmax())
-    if not -ROUNDING <= low <= high <= 1 + ROUNDING:
+    if not math.isfinite(low + high):
+        raise ValueError(f"{name} has pixels that are nan or infinite; look at how it was made")
+    if rgb and not -ROUNDING <= low <= high <= 1 + ROUNDING:
         raise ValueError(
             f"{wanted}, but they run from {low:.3g} to {high:.3g}. Clamp after a bicubic resize, "
             "and leave out Normalize: from_timm's backbones do it themselves, and one of your own "
@@ -49,50 +52,59 @@ def checked_image(image: Any, name: str = "the image") -> Tensor:
     return image.detach()
 
 
-def example(train_set: Any, index: int) -> tuple[Tensor, int]:
-    item = train_set[index]
-    try:
-        image, label = item
-        label = operator.index(label)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"training example {index} is not an (image, integer label) pair"
-        ) from None
-    return checked_image(image, f"training image {index}"), label
-
-
 class Checked:
-    """A training set whose examples are checked as they are read."""
+    """A data set as (image, label), checked as it is read. Unless `labelled`, labels are 0."""
 
-    def __init__(self, train_set: Any) -> None:
-        self.train_set = train_set
+    def __init__(self, data: Any, rgb: bool, labelled: bool = True) -> None:
+        check_indexable(data, "train_set" if labelled else "the data set")
+        self.data, self.rgb, self.labelled = data, rgb, labelled
 
     def __len__(self) -> int:
-        return len(self.train_set)
+        return len(self.data)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return example(self.train_set, index)
-
-
-def check_repeatable(train_set: Any) -> None:
-    for read in range(REPEATED_READS):
-        index = read * len(train_set) // REPEATED_READS
-        if not torch.equal(example(train_set, index)[0].clone(), example(train_set, index)[0]):
+        image, given = unpacked(self.data[index])
+        if (label := whole_number(given) if self.labelled else 0) is None:
             raise ValueError(
-                f"training image {index} differs each time it is read. An explanation must find "
-                "its images again, so pass the training set without random augmentation."
+                f"training example {index} is not an (image, integer label) pair: its label is "
+                f"{given!r:.60}"
             )
+        name = f"{'training ' * self.labelled}image {index}"
+        return checked_image(image, name, rgb=self.rgb), label
+
+    def some(self) -> dict[int, tuple[Tensor, int]]:
+        """Evenly spaced examples, each of which must read the same twice."""
+        found = {}
+        for index in sorted({n * len(self) // REPEATED_READS for n in range(REPEATED_READS)}):
+            image, label = self[index]
+            found[index] = image.clone(), label
+            if not torch.equal(found[index][0], self[index][0]):
+                raise ValueError(
+                    f"training image {index} differs each time it is read. An explanation must "
+                    "find its images again, so pass the training set without random augmentation."
+                )
+        return found
+
+    def labels(self, some: dict[int, tuple[Tensor, int]]) -> Tensor:
+        """From the data set's own list, if that agrees with `some`; else by reading everything."""
+        listed = [*map(whole_number, listed_labels(self.data) or ())]
+        if not listed or None in listed or any(listed[k] != y for k, (_, y) in some.items()):
+            listed = [self[index][1] for index in range(len(self))]
+        return torch.tensor(listed, device="cpu")
 
 
 def fingerprint(image: Tensor, label: int) -> Tensor:
     """Label, size and a thumbnail. Unlike a hash, it survives another machine's rounding."""
     thumbnail = F.adaptive_avg_pool2d(image.float(), THUMBNAIL).flatten().cpu()
-    return torch.cat([torch.tensor([label, *image.shape[1:]]), thumbnail])
+    return torch.cat([torch.tensor([label, *image.shape[1:]], device="cpu"), thumbnail])
 
 
-def same_example(train_set: Any, index: int, fitted: Tensor) -> tuple[Tensor, int]:
-    image, label = example(train_set, index)
-    if (fingerprint(image, label) - fitted).abs().max() > THUMBNAIL_TOLERANCE:
+def same_example(train_set: Checked, index: int, fitted: Tensor) -> tuple[Tensor, int]:
+    image, label = train_set[index]
+    found, scale = fingerprint(image, label), max(1, float(fitted[3:].abs().max()))
+    found[3:] /= scale
+    expected = torch.cat([fitted[:3], fitted[3:] / scale])
+    if found.shape != fitted.shape or (found - expected).abs().max() > THUMBNAIL_TOLERANCE:
         part = "pixels" if label == fitted[0] else "label"
         raise ValueError(
             f"this is a different training set from the fitted one: example {index} differs in its "

@@ -14,7 +14,8 @@ from torchvision.transforms.functional import to_pil_image
 
 from orderless.influence.explainer import Explainer
 from orderless.influence.explanation import Explanation
-from orderless.influence.training_set import checked_image, names_of
+from orderless.influence.samples import file_names, unpacked, whole_number
+from orderless.influence.training_set import checked_image
 from orderless.views import wording
 from orderless.views.canvas import COLOURS, Picture, cropped
 from orderless.views.reasons import KEY, draw_photo
@@ -25,15 +26,15 @@ HINT = "Run this cell in JupyterLab to use the explorer."
 # A reopened notebook has lost the widget. These rules then show the hint in place of an error.
 HINT_RULES = """<style>
 .jp-OutputArea:has(.orderless-explorer) .orderless-hint,
-.jp-OutputArea:has(.orderless-hint):not(:has(.orderless-explorer)) [data-mime-type*="widget-view"]
+.jp-OutputArea:has(.orderless-hint):not(:has(.orderless-explorer)) .jupyter-widgets
 { display: none }
 </style>"""
 
 
 class Explorer(widgets.VBox):
-    """For a data set of (image, label). `explanation` is the one on show.
+    """For any data set that an explainer can read. `explanation` is the one on show.
 
-    Images are listed by the data set's `names`, if it has them.
+    Images are listed by their file names, if the data set has them.
     """
 
     explanation: Explanation
@@ -45,7 +46,7 @@ class Explorer(widgets.VBox):
         self.centre: tuple[float, float] | None = None
 
         wide = {"width": "auto", "min_width": "280px", "max_width": "100%"}
-        photos = _numbered(names_of(test_set))
+        photos = _numbered(file_names(test_set) or [f"image {k}" for k in range(len(test_set))])
         self.photo = widgets.Dropdown(description="Image", options=photos, layout=wide)
         classes = [("the prediction", -1), *_numbered(explainer.class_names)]
         self.target = widgets.Dropdown(description="Class", options=classes, layout=wide)
@@ -96,8 +97,8 @@ class Explorer(widgets.VBox):
         self.select(self.centre or (0.5, 0.5))
 
     def _explain(self) -> None:
-        image, label = self.test_set[self.photo.value]
-        _, height, width = checked_image(image).shape
+        image, given = unpacked(self.test_set[self.photo.value])
+        _, height, width = checked_image(image, rgb=self.explainer.normalize is None).shape
         region = None
         if self.centre:
             x, y = self.centre[0] * width, self.centre[1] * height
@@ -117,8 +118,8 @@ class Explorer(widgets.VBox):
         self.matches.children = [widgets.HTML(_row(e, n)) for n in range(len(e.reasons))]
         for widget in earlier:
             widget.close()
-        known = hasattr(label, "__index__") and 0 <= label < len(e.class_names)
-        self.status.value = _status(e, int(label) if known else None)
+        label = whole_number(given)
+        self.status.value = _status(e, label if label in range(len(e.class_names)) else None)
 
     def _cell(self, row: int, column: int) -> widgets.Button:
         place = {"grid_area": f"{row + 1} / {column + 1}", "margin": "0", "padding": "0"}

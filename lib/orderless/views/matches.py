@@ -66,6 +66,7 @@ def _summary(e: Explanation) -> str:
         f"score {e.score:.1f} = {sides} {'−' if e.bias < 0 else '+'} {abs(e.bias):.1f} bias"
         if e.region is None
         else f"the dashed region adds {gains + losses:.2f} = {sides} to a score of {e.score:.1f}",
+        *([f"and {e.leftover:+.2f} that no training image accounts for"] if e.leftover else []),
         key if (losses if e.against else gains) else f"No evidence {side} it.",
     ]
     return "\n".join([*lines, e.note] if e.note else lines)

@@ -23,8 +23,8 @@ def effect(amount: float) -> str:
 
 
 def share(e: Explanation, amount: float) -> str:
-    """Such as "adds 5.2 of 8.1". A part of a score that is not positive would mislead."""
-    return effect(amount) + (f" of {_number(e.score)}" if amount > 0 < e.score else "")
+    """Such as "adds 5.2 of 8.1", where the amount is a part of the score."""
+    return effect(amount) + (f" of {_number(e.score)}" if 0 < amount <= e.score else "")
 
 
 def account(e: Explanation) -> list[str]:
@@ -33,13 +33,17 @@ def account(e: Explanation) -> list[str]:
     whose = f"The score for {name}"
     if e.versus is not None:
         whose = f"The lead of {name} over {e.class_names[e.versus]}"
-    parts = [f"region {n} {effect(each.amount)}" for n, each in enumerate(e.reasons, 1)]
+    together = effect(sum(each.amount for each in e.reasons))
+    numbered = ["region 1", "regions 1 and 2", "regions 1 to 3"][len(e.reasons) - 1]
+    verb = together if len(e.reasons) == 1 else together.replace("s ", " ", 1)
+    parts = [f"{numbered} {verb}"] if e.reasons else []
     photo = "the rest of the photo" if parts else "the photo"
     parts.append(f"{photo} {effect(e.rest - e.unlocated)}")
     if e.unlocated:
         parts.append(f"what has no location {effect(e.unlocated)}")
     total = f"{whose} is {_number(e.score)}: {', '.join(parts)}, and the bias {effect(e.bias)}."
-    return [total, e.note] if e.note else [total]
+    left = f"The training images account for all but {_number(abs(e.leftover))} of it."
+    return [total, *([left] if e.leftover else []), *([e.note] if e.note else [])]
 
 
 def no_reason(e: Explanation) -> str:

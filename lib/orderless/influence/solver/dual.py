@@ -44,12 +44,18 @@ class DualClassifier(NamedTuple):
 
 @torch.no_grad()
 def fit_dual(
-    descriptors: Tensor, labels: Tensor, *, l2: float | None = None, progress: bool = False
+    descriptors: Tensor,
+    labels: Tensor,
+    *,
+    l2: float | None = None,
+    progress: bool = False,
+    like: Tensor | None = None,
 ) -> DualClassifier:
     """Minimise mean cross-entropy + l2/2 ‖W‖², with a free bias, on descriptors (N, M).
 
     `l2=None` takes the λ with the least five-fold cross-validated loss, among 1e-2 … 1e-7 times
     the descriptors' mean squared norm. scikit-learn's C is 1/(λN), or 2/(λN) for two classes.
+    With `like` (N, classes), it takes the λ from 1 down whose logits come closest to those.
 
     >>> z, labels = torch.randn(30, 5), torch.arange(30) % 3
     >>> dual = fit_dual(z, labels, l2=1e-3)
@@ -71,7 +77,10 @@ def fit_dual(
     with tqdm(desc="Fitting the last layer", unit="λ", leave=False, disable=not progress) as bar:
         x = coordinates(descriptors, mean)
         unit = float(x.squared_norms.mean() + mean.square().sum()) or 1
-        grid = [float(f"1e{round(math.log10(unit)) - power}") for power in range(2, 8)]
+        grid = [
+            float(f"1e{round(math.log10(unit)) - power}")
+            for power in range(2 if like is None else 0, 8)
+        ]
 
         def descend(x: Coordinates, labels: Tensor, path: list[float]) -> Iterator[Tensor]:
             w = mean.new_zeros(x.columns, classes)
@@ -79,6 +88,9 @@ def fit_dual(
                 yield (w := minimise(x, labels, value, w, ROUGH))
                 bar.update()
 
+        if l2 is None and like is not None:
+            gaps = [x.times(w) - like for w in descend(x, labels, grid)]
+            l2 = grid[int(torch.stack([(gap - gap.mean(0)).var(1).sum() for gap in gaps]).argmin())]
         if l2 is None:
             losses = mean.new_zeros(len(grid))
             for held in folds(labels):

@@ -1,8 +1,10 @@
 """A recipe's code: a digest of it, and sending it to another process."""
 
 import ast
+import copyreg
 import dis
 import hashlib
+import importlib
 import inspect
 import io
 import pickle
@@ -13,8 +15,13 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
+import torch
 
 SHARED_RECIPES = ("orderless.lab.runs.two_step", "orderless.lab.data.augment")
+
+# cloudpickle takes any attribute `.classes` for this submodule, which it cannot pickle.
+_BY_NAME: Any = importlib.import_module, ("torch.classes",)
+copyreg.pickle(type(torch.classes), lambda _: _BY_NAME)
 
 
 class Remembered:

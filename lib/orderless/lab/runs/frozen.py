@@ -74,6 +74,16 @@ def by_each_head(
     return describe_all(side_by_side, photos, device=job.device, seen=job.count).split(sizes, 1)
 
 
+def kept_weights(train: Callable[[], nn.Module], *identity: Any) -> dict[str, Tensor]:
+    """The weights that `train` gives, kept on disk, so that redrawing a figure trains nothing."""
+    lookup = joblib.Memory(cache_folder(), verbose=0).cache(_weights, ignore=["train"])
+    return lookup(train, repr(identity))
+
+
+def _weights(train: Callable[[], nn.Module], identity: str) -> dict[str, Tensor]:
+    return train().cpu().state_dict()
+
+
 def _feature_map(
     name: str, stage: int | None, mixed: bool, rgb: np.ndarray, device: torch.device
 ) -> np.ndarray:
