@@ -14,7 +14,10 @@
 # photos, and flip labels. Our side of each is the call that a user makes. Simple baselines and
 # captum's methods take the same tests, on the same model.
 #
-# In short: SUMMARY
+# In short: reasons find a planted mark at both ends about nine times in ten, and the paper's view
+# about two. Hiding the first reason lowers an α-pooled score far more than hiding Grad-CAM's
+# pixels, but for a mean head those do better than our box. For removal, the Newton step is at least
+# as good as captum's influence function, and a photo's plain influence is much worse.
 #
 # With the stored results this notebook redraws in seconds, but for one figure that needs the data
 # set. Measuring everything again takes about half an hour on one core; each sweep prints its own
@@ -291,8 +294,9 @@ tested = f"95% intervals over {len(drops['mean'])} test photos. Further right is
 show_figure(study, hiding_figure, "faithfulness_hiding", f"{FOOTER} {tested}")
 
 # %% [markdown]
-# Those intervals are mostly the difference between photos. Paired by photo, the first reason's drop
-# minus each rival's is:
+# For a mean head, Grad-CAM is our evidence map, so the contest is between shapes: free pixels can
+# follow the bird, and a box cannot. Those intervals are mostly the difference between photos.
+# Paired by photo, the first reason's drop minus each rival's is:
 
 # %%
 leads = {

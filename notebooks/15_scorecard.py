@@ -559,8 +559,7 @@ say(
 )
 
 # %% [markdown]
-# To explain a decision, keep the default, `exact=True`: Eq. 4's terms are not the score's. To ask
-# what removing a training image would do, pass `order="removal"`. To find a shortcut, look at
-# `explainer.evidence`, not at the top match alone.
-# [The faithfulness notebook](12_faithfulness.ipynb) tests all three, and
+# To see what decided, read an explanation's reasons, not the paper's matches. To ask what removing
+# a training image would do, pass `order="removal"`.
+# [The faithfulness notebook](12_faithfulness.ipynb) tests both, and
 # [the speed notebook](14_speed.ipynb) says what everything costs.

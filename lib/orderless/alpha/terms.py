@@ -31,6 +31,11 @@ class Terms:
     def __len__(self) -> int:
         return len(self.located)
 
+    @property
+    def features(self) -> Tensor:
+        """(n, D): something short by which locations can be compared."""
+        return self.located
+
     def scaled(self, scale: Tensor) -> Self:
         """The terms of `descriptor * scale`."""
         result = copy.copy(self)
@@ -75,6 +80,10 @@ class OuterTerms(Terms):
 
     def __len__(self) -> int:
         return len(self.y)
+
+    @property
+    def features(self) -> Tensor:
+        return self.y
 
     def sums(self, weights: Tensor) -> Tensor:
         def summed(row: Tensor) -> Tensor:

@@ -19,15 +19,18 @@ SIDE = 40 / 224  # of a mark, as a share of the photo's
 class Planted:
     """Square photos, of which those numbered in `marks` carry that kind of mark.
 
-    A photo's mark has a random place of its own, whatever else is marked.
+    A photo's mark has a random place of its own, whatever else is marked, unless all are `fixed`
+    in the bottom right corner. A "border" frames the whole photo.
     """
 
-    def __init__(self, photos: Any, marks: dict[int, str]) -> None:
+    def __init__(self, photos: Any, marks: dict[int, str], fixed: bool = False) -> None:
         self.photos, self.marks, self.size = photos, marks, photos.size
         self.labels, self.class_names = photos.labels, photos.class_names
         self.names = photos.names
         chance = torch.Generator().manual_seed(len(photos))
         self._places = torch.rand(len(photos), 2, generator=chance)
+        if fixed:
+            self._places.fill_(0.95)
 
     def __len__(self) -> int:
         return len(self.photos)
@@ -52,6 +55,20 @@ class Planted:
         shared = (*map(max, mark[:2], box[:2]), *map(min, mark[2:], box[2:]))
         return area(shared) >= area(mark) / 2
 
+    def shows(self, index: int, box: Box) -> bool:
+        """Is a third of this photo's mark in a box, or for a border, a tenth of the box in it?"""
+        if index not in self.marks:
+            return False
+        (x0, y0, x1, y1), covered = self.box(index), torch.zeros(self.size, self.size)
+        covered[y0:y1, x0:x1] = stamp(self.marks[index], self.size)[3]
+        left, top, right, bottom = map(round, box)
+        inside = covered[top:bottom, left:right]
+        return bool(
+            inside.mean() >= 0.1
+            if self.marks[index] == "border"
+            else inside.sum() >= covered.sum() / 3
+        )
+
 
 def area(box: Iterable[float]) -> float:
     x0, y0, x1, y1 = box
@@ -71,6 +88,11 @@ def other_classes(photos: Any, label: int, kind: str) -> dict[int, str]:
 @cache
 def stamp(kind: str, size: int) -> Tensor:
     """RGBA (4, h, w), for a photo of that size."""
+    if kind == "border":
+        frame = Image.new("RGBA", (size, size))
+        for colour, width in [("white", size // 14), ("#7a1fa2", size // 22)]:
+            ImageDraw.Draw(frame).rectangle((0, 0, size - 1, size - 1), None, colour, width)
+        return to_tensor(frame)
     canvas = Image.new("RGBA", (288, 144) if kind == "text" else (200, 200))
     pen = ImageDraw.Draw(canvas)
     if kind == "logo":
