@@ -2,6 +2,8 @@
 
 import sys
 
+from orderless.influence.audit import held_out_logits, near_duplicates, unfamiliar, wrong_labels
+from orderless.influence.cues import Cue, Cues
 from orderless.influence.describing import describe_all
 from orderless.influence.explainer import Explainer
 from orderless.influence.explanation import Explanation, Match
@@ -19,6 +21,8 @@ sys.modules[f"{__name__}.dual"] = dual  # a released path
 __all__ = [
     "Cells",
     "ConvergenceWarning",
+    "Cue",
+    "Cues",
     "DualClassifier",
     "Explainer",
     "Explanation",
@@ -32,7 +36,11 @@ __all__ = [
     "describe_all",
     "fit_dual",
     "folds",
+    "held_out_logits",
+    "near_duplicates",
     "pair_kernel",
     "part_matrix",
     "strongest_group",
+    "unfamiliar",
+    "wrong_labels",
 ]

@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,11 @@ from torch.utils.data import DataLoader
 
 BATCH_PIXELS = {"cpu": 4 * 224**2, "other": 64 * 224**2}  # a CPU's caches favour small batches
 MOST_WAITING = 256  # images held back until others of their size arrive
+
+
+class Described(NamedTuple):
+    descriptors: Tensor  # (N, size)
+    labels: Tensor  # (N,)
 
 
 @torch.no_grad()

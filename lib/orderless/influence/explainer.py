@@ -3,8 +3,9 @@
 import operator
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,13 +15,15 @@ from torch import Tensor, nn
 
 from orderless.alpha import AlphaNet
 from orderless.alpha.locations import full_precision
-from orderless.influence import storage
+from orderless.influence import audit, storage
 from orderless.influence.copying import plain_copy, plain_weights
-from orderless.influence.describing import describe_all
+from orderless.influence.cues import Cue, Cues, find_cues
+from orderless.influence.describing import Described, describe_all
 from orderless.influence.explanation import Explanation, decided
 from orderless.influence.fitting import explainable, fitted_fields, head_of
 from orderless.influence.geometry import Box
 from orderless.influence.matching import Match, strongest_match
+from orderless.influence.mending import Blinded, mended_fields, unblinded
 from orderless.influence.model import Regions, regions_of
 from orderless.influence.reasons import Memory, Reason, find_reasons
 from orderless.influence.removal import LeaveOneOut, LeaveOneOutByClass
@@ -171,7 +174,7 @@ class Explainer:
         @torch.no_grad()
         def reasons() -> list[Reason]:
             other = 1 - chosen if len(self.class_names) == 2 else rival
-            teacher, labels = other if against else chosen, self.fingerprints[:, 0].to(beta.device)
+            teacher, labels = other if against else chosen, self.labels.to(beta.device)
             eligible = (sign * beta > 0) & (
                 labels != chosen if teacher is None else labels == teacher
             )
@@ -202,16 +205,35 @@ class Explainer:
             evidence=evidence,
             unlocated=float(unlocated),
             leftover=float(leftover),
+            unfamiliar=lambda: bool(audit.familiarity(test.descriptor[None], self).unfamiliar),
         )
 
+    @torch.no_grad()
     def predict(self, data_set: Any, *, workers: int | None = None) -> Tensor:
         """(N,): the class decided for each image of a data set or a batch. Labels are optional."""
-        like, images = self.net.classifier.weight, Checked(data_set, self.normalize is None, False)
+        like = self.net.classifier.weight
+        options: dict[str, Any] = {"device": like.device, "workers": workers}
         with full_precision(like.device):
-            logits = describe_all(
-                lambda x: self.net(x.to(like)), images, device=like.device, workers=workers
+            images = self.checked(data_set, labelled=False)
+            return decided(describe_all(lambda x: self.net(x.to(like)), images, **options)).cpu()
+
+    def describe(self, data_set: Any, *, labelled: bool = False) -> Described:
+        """A data set's descriptors. `wrong_labels` and `unfamiliar` take them in its place."""
+        if isinstance(data_set, Described):
+            return data_set
+        like, labels = self.descriptors, []
+        with full_precision(like.device):
+            descriptors = describe_all(
+                lambda images: self.net.descriptors(images.to(like)),
+                self.checked(data_set, labelled=labelled),
+                device=like.device,
+                seen=lambda _, sample: labels.append(sample[1]),
             )
-        return decided(logits).cpu()
+        return Described(descriptors, torch.tensor(labels, device="cpu"))
+
+    def checked(self, data_set: Any, *, labelled: bool = True) -> Checked:
+        """A data set as (image, label), checked as this explainer's images are."""
+        return Checked(data_set, self.normalize is None, labelled)
 
     @torch.no_grad()
     def removal(
@@ -253,18 +275,40 @@ class Explainer:
             train = self._example(index).regions.terms
             return float(beta) * (train.kernel if exact else train.raw_kernel)(test.terms)
 
+    @torch.no_grad()
+    def cues(self, *, progress: bool = False) -> Cues:
+        """What each class relies on across the training set, the likeliest shortcut first."""
+        weight = self.net.classifier.weight
+        by_class = torch.cat([-weight, weight]) if len(weight) == 1 else weight
+        with full_precision(weight.device):
+            return Cues(find_cues(self.labels, by_class, self._example, progress), self.class_names)
+
+    @torch.no_grad()
+    def without(self, *cues: Cue) -> Self:
+        """A new explainer that is blind to these cues, with its last layer refitted."""
+        if not cues or not all(isinstance(cue, Cue) for cue in cues):
+            raise ValueError("pass one or more cues from cues(), as in without(cues[0], cues[2])")
+        with full_precision(self.beta.device):
+            return replace(self, **mended_fields(self, cues, self.checked(self.train_set)))
+
+    @property
+    def labels(self) -> Tensor:
+        """(N,), of the training images."""
+        return self.fingerprints[:, 0].long()
+
     def save(self, path: str | os.PathLike) -> None:
         """Write the weights, descriptors and β, atomically. The images are not included."""
         tensors = {f"net.{name}": each.clone() for name, each in self.net.state_dict().items()}
         tensors |= {name: getattr(self, name) for name in SAVED_TENSORS}
         settings = {name: getattr(self, name) for name in SAVED_SETTINGS}
-        settings["head"] = head_of(self.net)
+        settings["head"] = head_of(unblinded(self.net))
         if self.refit_beta is not None:
             tensors["refit_beta"] = self.refit_beta
         if self.normalize is not None:
             settings["normalize"] = self.normalize
         # The oldest version that can hold it, so that older releases open what they can explain.
-        version = 1 if self.refit_beta is None and self.normalize is None else 2
+        plain = self.refit_beta is None and self.normalize is None
+        version = 1 if plain and not isinstance(self.net, Blinded) else 2
         storage.write(Path(path).expanduser(), tensors, settings, version)
 
     @classmethod
@@ -290,10 +334,13 @@ class Explainer:
                 f"{path} was saved from another architecture than {type(copied).__name__}"
             )
         with full_precision(device := _device_of(net)):
-            own = explainable(copied, checked, settings["head"].get("layer"))
+            own: Any = explainable(copied, checked, settings["head"].get("layer"))
         if settings["head"] != head_of(own):
             raise ValueError(f"{path} needs a net with {settings['head']}, not {head_of(own)}")
         weights = {key[4:]: each for key, each in tensors.items() if key.startswith("net.")}
+        layers = (f"{'net.' * depth}directions" for depth in count())
+        for name in reversed([*takewhile(weights.__contains__, layers)]):
+            own = Blinded(own, weights[name].to(device), len(settings["class_names"]))
         try:
             own.load_state_dict(plain_weights(weights, own))
         except RuntimeError as error:
@@ -324,9 +371,13 @@ class Explainer:
     def _leave_one_out(self) -> LeaveOneOut | LeaveOneOutByClass:
         beta = self.beta if self.refit_beta is None else self.refit_beta
         try:
-            return LeaveOneOut(self.descriptors, self.fingerprints[:, 0], beta, self.l2)
+            return LeaveOneOut(self.descriptors, self.labels, beta, self.l2)
         except TooLargeError:
             return LeaveOneOutByClass(self.descriptors, beta, self.l2)
+
+    @cached_property
+    def usual_likeness(self) -> Tensor:
+        return audit.usual_likeness(self.descriptors)
 
     @cached_property
     def _mean(self) -> Tensor:
@@ -345,7 +396,7 @@ class Explainer:
         return regions, self.net.classifier(regions.descriptor)
 
     def _example(self, index: int) -> Example:
-        image, label = same_example(self._checked, index, self.fingerprints[index])
+        image, label = same_example(self.checked(self.train_set), index, self.fingerprints[index])
         regions, fitted = regions_of(self.net, image), self.descriptors[index]
         if not (regions.descriptor - fitted).norm() <= DRIFT * fitted.norm():
             raise ValueError(
@@ -354,10 +405,6 @@ class Explainer:
             )
         name = str(self._names[index]) if self._names else name_in(self.train_set[index])
         return Example(regions, self._as_seen(image), label, name or f"image {index}")
-
-    @property
-    def _checked(self) -> Checked:
-        return Checked(self.train_set, rgb=self.normalize is None)
 
     def _as_seen(self, image: Tensor) -> Tensor:
         if self.normalize is None:

@@ -20,7 +20,10 @@ def decided(logits: Tensor) -> Tensor:
 
 
 class _Lazy:
-    """A list field that may be given as a function, to be called when it is first read."""
+    """A field that may be given as a function, to be called when it is first read."""
+
+    def __init__(self, default: type) -> None:
+        self.default = default
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -30,7 +33,7 @@ class _Lazy:
 
     def __get__(self, owner: Any, _: Any = None) -> Any:
         if owner is None:  # dataclasses asks for the default
-            return list
+            return self.default
         if callable(value := vars(owner)[self.name]):
             value = vars(owner)[self.name] = value()
         return value
@@ -56,14 +59,15 @@ class Explanation:
     bias: float
     influence: Tensor
     specific: Tensor
-    matches: Any = _Lazy()  # list[Match]
+    matches: Any = _Lazy(list)  # list[Match]
     original: int | None = None  # what the net's own last layer decides, if it was trained
     region: Box | None = None
     cells: Cells | None = None
-    reasons: Any = _Lazy()  # list[Reason], strongest first
+    reasons: Any = _Lazy(list)  # list[Reason], strongest first
     evidence: Tensor = field(default_factory=lambda: torch.zeros(0))  # of each location
     unlocated: float = 0.0  # the part of the score that belongs to no location
     leftover: float = 0.0  # the part that no training image accounts for
+    unfamiliar: Any = _Lazy(bool)  # whether the image is unlike every training image
 
     @property
     def prediction(self) -> int:
@@ -140,7 +144,9 @@ class Explanation:
         return self.plot()._repr_png_()  # type: ignore[attr-defined]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"matches": self.matches, "reasons": self.reasons}
+        return vars(self) | {
+            name: getattr(self, name) for name in ("matches", "reasons", "unfamiliar")
+        }
 
     def __repr__(self) -> str:
         from orderless.views import wording

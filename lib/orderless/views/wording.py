@@ -8,6 +8,7 @@ from orderless.influence.explanation import Explanation
 
 def decision(e: Explanation, label: int | None = None) -> str:
     predicted = f"Predicted: {e.class_names[e.prediction]} ({e.probability:.0%})."
+    predicted += " Caution: it is unlike any training photo." * e.unfamiliar
     if label is None:
         return predicted
     right = label == e.prediction
