@@ -8,10 +8,27 @@ DEVICE ?= None
 RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON)) -m
 SETUP := $(if $(VENV),$(VENV)/.installed)
 
-.PHONY: run test figures lab bench rehearse test-browser
+.PHONY: run report test figures lab bench rehearse test-browser
 
 run: $(SETUP)
 	$(RUN) orderless.lab.tools.execute --profile "$(PROFILE)" $(NB)
+
+# Paths reach the shell through the environment, so that any character in them stays text.
+REPORT_TEXTS := FOLDER OUTPUT LABELS UNLABELLED IGNORE BACKBONE
+unexport $(REPORT_TEXTS)
+$(foreach name,$(REPORT_TEXTS),$(eval report: export REPORT_$(name) := $$(value $(name))))
+report: $(SETUP)
+	@test -n "$$REPORT_FOLDER" && test -n "$$REPORT_OUTPUT" || \
+	{ echo "usage: make report FOLDER=photos OUTPUT=results" >&2; exit 2; }
+	@set -e; work=$$(mktemp -d); trap 'rm -r "$$work"' EXIT; out=$$REPORT_OUTPUT; \
+	case $$out in "~/"*) out=$$HOME/$${out#"~/"};; esac; \
+	$(RUN) papermill notebooks/13_your_images.ipynb "$$work/report.ipynb" \
+	    -r folder "$$REPORT_FOLDER" -r output "$$out" -r labels "$$REPORT_LABELS" \
+	    -r unlabelled "$$REPORT_UNLABELLED" -r ignore "$$REPORT_IGNORE" \
+	    -r backbone "$$REPORT_BACKBONE" $(if $(SIZE),-p size $(SIZE)) -p device $(DEVICE); \
+	$(RUN) nbconvert "$$work/report.ipynb" --to html --no-input --output-dir="$$out" \
+	    --TagRemovePreprocessor.remove_cell_tags=not-in-report \
+	    --ClearMetadataPreprocessor.enabled=True --HTMLExporter.mathjax_url= --HTMLExporter.require_js_url=
 
 test: $(SETUP)
 	$(RUN) ruff check .

@@ -12,6 +12,8 @@ import jupytext
 import nbformat
 import papermill
 import pytest
+from huggingface_hub.constants import HF_HOME
+from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 NAMES = sorted({path.stem for path in (ROOT / "notebooks").glob("[0-9]*")})
@@ -89,3 +91,22 @@ def test_a_misspelt_papermill_parameter_is_an_error(checkout):
     nbformat.write(jupytext.read(ROOT / "notebooks/02_mnist.py"), checkout / "in.ipynb")
     with pytest.raises(papermill.PapermillExecutionError, match="no parameter seed, only profile"):
         papermill.execute_notebook("in.ipynb", "out.ipynb", {"profile": "quick", "seed": 1})
+
+
+def test_make_report_leaves_one_page_in_which_names_stay_text(tmp_path):
+    photos, names = tmp_path / "it's $(my) photos", ["<b>$a$", "犬 & co"]
+    for number in range(12):
+        (photos / names[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((40, 40), 10 + 80 * (number % 2)).save(
+            photos / names[number % 2] / f"{number}.png"
+        )
+    settings = ["VENV=", f"PYTHON={sys.executable}", "SIZE=32", "BACKBONE=resnet18.a1_in1k"]
+    command = ["make", "report", *settings, f"FOLDER={photos}", "OUTPUT=~/results $x"]
+    subprocess.run(
+        command, cwd=ROOT, check=True, env=os.environ | {"HOME": str(tmp_path), "HF_HOME": HF_HOME}
+    )
+    page = (tmp_path / "results $x/report.html").read_text("utf-8")
+    body = page.partition("<body")[2]
+    assert "&lt;b&gt;$a$" in body and "犬 &amp; co" in body and names[0] not in body
+    assert "What to act on" in body and "orderless.folder" not in body
+    assert not re.search(r'(src|href)="http', page)

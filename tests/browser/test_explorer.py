@@ -32,8 +32,8 @@ def address(tmp_path):
         (folder := tmp_path / "birds" / NAMES[label]).mkdir(parents=True, exist_ok=True)
         save_image(image[:, 12:-12], folder / f"{index}.png")
     notebook = jupytext.read(ROOT / "notebooks/13_your_images.py")
-    (parameters,) = (cell for cell in notebook.cells if cell.metadata.get("tags"))
-    parameters.source += '\nfolder, output = "birds", "out"'
+    (parameters,) = (cell for cell in notebook.cells if cell.metadata.get("tags") == ["parameters"])
+    parameters.source += '\nfolder, output, backbone = "birds", "out", "resnet18.a1_in1k"'
     jupytext.write(notebook, tmp_path / "yours.ipynb")
 
     with socket.create_server(("127.0.0.1", 0)) as free:

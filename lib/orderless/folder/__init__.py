@@ -1,7 +1,19 @@
 """From a folder of photos to a training set, and from an explainer to a folder that reloads."""
 
 from orderless.folder.bundle import load, save
+from orderless.folder.findings import Findings
 from orderless.folder.reading import PhotoSet, UnreadableError, read_photo
 from orderless.folder.survey import Survey, survey
+from orderless.folder.workflow import examine
 
-__all__ = ["PhotoSet", "Survey", "UnreadableError", "load", "read_photo", "save", "survey"]
+__all__ = [
+    "Findings",
+    "PhotoSet",
+    "Survey",
+    "UnreadableError",
+    "examine",
+    "load",
+    "read_photo",
+    "save",
+    "survey",
+]

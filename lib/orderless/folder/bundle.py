@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,16 @@ FIELDS = {"explainer", "backbone", "options", "size", "class_names", "photos"}
 
 def save(explainer: Explainer, output: str | os.PathLike, backbone: str, **options: Any) -> None:
     """For an explainer of a `PhotoSet`, and of `AlphaNet.from_timm(backbone, …, **options)`."""
-    folder, photos = Path(output).expanduser(), explainer.train_set
+    with saving(explainer, Path(output).expanduser(), backbone, options) as switch:
+        switch()
+
+
+@contextmanager
+def saving(
+    explainer: Explainer, folder: Path, backbone: str, options: dict[str, Any]
+) -> Iterator[Callable[[], Any]]:
+    """Write everything beside any earlier model. The function then switches to it in one step."""
+    photos = explainer.train_set
     if not isinstance(photos, PhotoSet):
         raise TypeError("this saves explainers of a survey's photos; for others use explainer.save")
     for copy in photos.copies:
@@ -44,8 +55,9 @@ def save(explainer: Explainer, output: str | os.PathLike, backbone: str, **optio
     text = json.dumps(index, ensure_ascii=False, indent=1)
     earlier = _index(folder)["explainer"] if (folder / INDEX).exists() else None
     explainer.save(folder / weights)
-    with replacing(folder / INDEX) as partial:
+    with replacing(pending := folder / f".{INDEX}.next") as partial:
         partial.write_text(text, "utf-8")
+    yield lambda: pending.replace(folder / INDEX)
     if earlier:
         (folder / Path(earlier).name).unlink(missing_ok=True)
 

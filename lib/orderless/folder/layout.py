@@ -23,20 +23,20 @@ class Entry(NamedTuple):
     held_out: bool
 
 
-def entries(folder: Path) -> list[Entry]:
+def entries(folder: Path, splits: bool = True) -> list[Entry]:
     """Every file but hidden ones. A validation folder is held out if no test one has classes."""
     if not folder.is_dir():
         found = "is a file" if folder.exists() else "does not exist"
         raise FileNotFoundError(f"{folder} {found}. Name the folder that holds your photos.")
     files = {path: [*map(_text, path.relative_to(folder).parts)] for path in _files(folder)}
-    splits = _splits(list(files.values()))
-    tested = any(splits.get(parts[0]) == "test" and len(parts) > 2 for parts in files.values())
+    kinds = _splits(list(files.values())) if splits else {}
+    tested = any(kinds.get(parts[0]) == "test" and len(parts) > 2 for parts in files.values())
     held_out = "test" if tested else "val"
 
     def entry(path: Path, parts: list[str]) -> Entry:
-        inner = parts if not splits else parts[1:] if parts[0] in splits else []
+        inner = parts if not kinds else parts[1:] if parts[0] in kinds else []
         label = inner[0] if len(inner) > 1 else None
-        return Entry(path, "/".join(parts), label, splits.get(parts[0]) == held_out)
+        return Entry(path, "/".join(parts), label, kinds.get(parts[0]) == held_out)
 
     return sorted((entry(*each) for each in files.items()), key=lambda each: each.name)
 

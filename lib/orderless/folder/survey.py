@@ -15,6 +15,7 @@ import torch
 from tqdm import tqdm
 
 from orderless.atomic import replacing
+from orderless.folder.labels import labelled_entries
 from orderless.folder.layout import LAYOUT, SPLITS, Entry, entries
 from orderless.folder.reading import SHORTEST_SIDE, PhotoSet, UnreadableError, small_copy
 
@@ -28,43 +29,36 @@ class Survey(NamedTuple):
     left_out: dict[str, str]  # the reason for each file
     own_split: bool  # whether the folder came with a test set
 
-    def prune(self) -> None:
+    def prune(self, *others: PhotoSet) -> None:
         """Delete the small copies of earlier surveys, which a model saved from them would need."""
-        used = {*self.train.copies, *self.test.copies}
+        used = {copy for each in (self.train, self.test, *others) for copy in each.copies}
         for path in set(self.train.copies[0].parent.glob("[0-9a-f]" * 32 + ".png")) - used:
             path.unlink()
 
 
 def survey(
-    folder: str | os.PathLike, output: str | os.PathLike, size: int, *, progress: bool = True
+    folder: str | os.PathLike,
+    output: str | os.PathLike,
+    size: int,
+    *,
+    progress: bool = True,
+    labels: str | os.PathLike | None = None,
 ) -> Survey:
     """Decode every photo once, and write small copies under `output`. `folder` is only read.
 
-    Without a test folder, a quarter of each class is held out.
+    Without a test folder, a quarter of each class is held out. `labels` is a CSV of file and
+    class, and perhaps split, in place of subfolders.
     """
-    if type(size) is not int or size < SHORTEST_SIDE:
-        raise ValueError(
-            f"size={size!r} must be a whole number of pixels, at least {SHORTEST_SIDE}"
-        )
-    source, copies = (
-        Path(folder).expanduser().resolve(),
-        Path(output).expanduser().resolve() / COPIES,
-    )
-    every = entries(source)
-    if copies.is_relative_to(source) or source.is_relative_to(copies):
-        raise ValueError(f"output={str(output)!r} would write among the photos; choose another")
-    left_out = {each.name: "not in a class's folder" for each in every if each.label is None}
-    labelled = [each for each in every if each.label is not None]
-
+    source, copies = _places(folder, output, size)
+    if labels is None:
+        every = entries(source)
+        left_out = {each.name: "not in a class's folder" for each in every if each.label is None}
+        labelled = [each for each in every if each.label is not None]
+    else:
+        labelled, left_out = labelled_entries(source, Path(labels).expanduser().resolve())
     alike: dict[Path, list[Entry]] = {}
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        results = threads.map(partial(_copied, folder=copies, size=size), labelled)
-        bar = tqdm(labelled, "Reading photos", leave=False, disable=not progress)
-        for entry, result in zip(bar, results, strict=True):
-            if isinstance(result, Path):
-                alike.setdefault(result, []).append(entry)
-            else:
-                left_out[entry.name] = result
+    for entry, copy in _read(labelled, copies, size, left_out, progress):
+        alike.setdefault(copy, []).append(entry)
     kept = dict(_distinct(alike, left_out))
 
     own_split = any(each.held_out for each in labelled)
@@ -76,10 +70,49 @@ def survey(
 
     def side(test: bool) -> PhotoSet:
         own = {copy: each for copy, each in kept.items() if (copy in held_out) == test}
-        labels = [class_names.index(str(each.label)) for each in own.values()]
-        return PhotoSet([*own], [each.name for each in own.values()], labels, class_names, size)
+        numbers = [class_names.index(str(each.label)) for each in own.values()]
+        return PhotoSet([*own], [each.name for each in own.values()], numbers, class_names, size)
 
     return Survey(side(False), side(True), dict(sorted(left_out.items())), own_split)
+
+
+def unlabelled_photos(
+    folder: str | os.PathLike, output: str | os.PathLike, size: int, progress: bool
+) -> tuple[PhotoSet, dict[str, str]]:
+    """Every readable photo under a folder, with the label 0, and why each other file is not."""
+    (source, copies), unread = _places(folder, output, size), dict[str, str]()
+    read = dict(_read(entries(source, splits=False), copies, size, unread, progress))
+    if not read:
+        raise ValueError(f"{source} has no readable photo to label")
+    photos = PhotoSet([*read.values()], [each.name for each in read], [0] * len(read), [], size)
+    return photos, {f"{source.name}/{name}": why for name, why in unread.items()}
+
+
+def _places(folder: str | os.PathLike, output: str | os.PathLike, size: int) -> tuple[Path, Path]:
+    if type(size) is not int or size < SHORTEST_SIDE:
+        raise ValueError(
+            f"size={size!r} must be a whole number of pixels, at least {SHORTEST_SIDE}"
+        )
+    source, copies = (
+        Path(folder).expanduser().resolve(),
+        Path(output).expanduser().resolve() / COPIES,
+    )
+    if copies.is_relative_to(source) or source.is_relative_to(copies):
+        raise ValueError(f"output={str(output)!r} would write among the photos; choose another")
+    return source, copies
+
+
+def _read(
+    files: list[Entry], copies: Path, size: int, left_out: dict[str, str], progress: bool
+) -> Iterator[tuple[Entry, Path]]:
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        results = threads.map(partial(_copied, folder=copies, size=size), files)
+        bar = tqdm(files, "Reading photos", leave=False, disable=not progress)
+        for entry, result in zip(bar, results, strict=True):
+            if isinstance(result, Path):
+                yield entry, result
+            else:
+                left_out[entry.name] = result
 
 
 def _copied(entry: Entry, folder: Path, size: int) -> Path | str:

@@ -3,7 +3,6 @@
 It needs the `notebooks` extra, and is not part of the public API.
 """
 
-from orderless import memory
 from orderless.lab.runs import study, sweep, training
 
-__all__ = ["memory", "study", "sweep", "training"]
+__all__ = ["study", "sweep", "training"]

@@ -1,27 +1,21 @@
 """Click on a test image in JupyterLab, and see its reasons there."""
 
-import base64
 import html
-import io
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from typing import Any
 
 import ipywidgets as widgets
-from torch import Tensor
-from torchvision.transforms.functional import to_pil_image
 
 from orderless.influence.explainer import Explainer
 from orderless.influence.explanation import Explanation
 from orderless.influence.samples import file_names, unpacked, whole_number
 from orderless.influence.training_set import checked_image
-from orderless.views import wording
-from orderless.views.canvas import COLOURS, Picture, cropped
-from orderless.views.reasons import KEY, draw_photo
+from orderless.views import cards, wording
+from orderless.views.reasons import KEY
 
 CELLS = 12  # ipywidgets reports no mouse position, so clear buttons tile the image
-PHOTO, CROP = 360, 96  # pixels on the screen
 HINT = "Run this cell in JupyterLab to use the explorer."
 # A reopened notebook has lost the widget. These rules then show the hint in place of an error.
 HINT_RULES = """<style>
@@ -109,13 +103,12 @@ class Explorer(widgets.VBox):
             image, target=target, against=self.against.value, region=region
         )
 
-        sides = [max(1, round(PHOTO * side / max(height, width))) for side in (width, height)]
-        picture = Picture((sides[0] / 100, sides[1] / 100), dpi=100)
-        draw_photo(picture.add_axes((0, 0, 1, 1)), e)
-        self.view.value = picture._repr_png_()
+        self.view.value, sides = cards.marked_photo(e)
         self.canvas.layout.width, self.canvas.layout.height = (f"{side}px" for side in sides)
         earlier = self.matches.children
-        self.matches.children = [widgets.HTML(_row(e, n)) for n in range(len(e.reasons))]
+        self.matches.children = [
+            widgets.HTML(cards.reason_row(e, n)) for n in range(len(e.reasons))
+        ]
         for widget in earlier:
             widget.close()
         label = whole_number(given)
@@ -147,27 +140,6 @@ def _status(e: Explanation, label: int | None) -> str:
     hint = f"{KEY} " + ("" if e.region else "Click the image to select a region.")
     lines = "<br>".join(map(html.escape, [first, *wording.account(e), hint]))
     return f"<div style='line-height: 1.5'><b>{html.escape(e.title)}.</b> {lines}</div>"
-
-
-def _row(e: Explanation, number: int) -> str:
-    reason, colour = e.reasons[number], COLOURS[number]
-    own = f"<b>{number + 1}: {wording.share(e, reason.amount)}</b>"
-    cards = [_card(cropped(e.image, reason.box), colour, own)]
-    for match in reason.matches:
-        name = "<wbr>".join(map(html.escape, wording.words_of(match.name)))
-        caption = f"{html.escape(e.class_names[match.label])}<br><small>{name}</small>"
-        cards.append(_card(cropped(match.image, match.train_box), colour, caption))
-    if reason.matches:
-        cards.insert(1, f"<div style='font-size: 22px; line-height: {CROP}px'>≈</div>")
-    return f"<div style='display: flex; flex-wrap: wrap; gap: 6px'>{''.join(cards)}</div>"
-
-
-def _card(pixels: Tensor, colour: str, caption: str) -> str:
-    to_pil_image(pixels.float().clamp(0, 1)).save(png := io.BytesIO(), "png")
-    source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-    frame = f"width: {CROP}px; height: {CROP}px; object-fit: contain; border: 3px solid {colour}"
-    look = f"flex: 0 0 {CROP + 12}px; min-width: min-content; line-height: 1.25; font-size: 12px"
-    return f"<div style='{look}'><img src='{source}' style='{frame}'><br>{caption}</div>"
 
 
 def _numbered(names: Sequence[str]) -> list[tuple[str, int]]:

@@ -105,7 +105,10 @@ def bird_setup(study: Study) -> BirdSetup:
 def example_folder(profile: str) -> tuple[Path, str]:
     """The folder, and its credit."""
     if profile != "quick":
-        return scenes15_folder(), "15 Scenes (Lazebnik, Schmid, Ponce)"
+        return (
+            scenes15_folder() / "train",
+            "The training folder of 15 Scenes (Lazebnik, Schmid, Ponce)",
+        )
     folder, birds = (
         root() / "build/quick/drawn birds",
         DrawnBirds(train=True, per_class=8, size=128),

@@ -1,1 +1,5 @@
 """Statistics, tables and figures."""
+
+from orderless.views import cards
+
+__all__ = ["cards"]

@@ -4,7 +4,6 @@ import io
 import sys
 import textwrap
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -48,14 +47,13 @@ def save_table(study: Study, table: pd.DataFrame, name: str) -> None:
         table.to_csv(partial, lineterminator="\n")
 
 
-def save_text_table(table: pd.DataFrame, path: Path) -> None:
-    """A CSV for spreadsheets, where a reader's file name must not be taken for a formula."""
-    with replacing(path) as partial:
-        plain = table.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
-        plain.to_csv(partial, index=False, encoding="utf-8-sig")
+def show_html(page: str, text: str) -> None:
+    _display({"text/html": page, "text/plain": text})
 
 
-def show_figure(study: Study, figure: Figure, name: str, footer: str, photo: bool = False) -> None:
+def show_figure(
+    study: Study, figure: Figure, name: str, footer: str, photo: bool = False, shown: bool = True
+) -> None:
     """Add a footer that names the data and the profile, then save, show and close the figure."""
     width = int(figure.get_figwidth() * FOOTER_CHARACTERS_PER_INCH)
     text = textwrap.fill(f"{footer} Run with {study.describe()}.", width)
@@ -65,7 +63,10 @@ def show_figure(study: Study, figure: Figure, name: str, footer: str, photo: boo
     kind, inline = "jpeg" if photo else "png", io.BytesIO()  # JPEG keeps notebooks small
     figure.savefig(inline, format=kind, dpi=100)
     plt.close(figure)
-    _display({f"image/{kind}": inline.getvalue(), "text/plain": f"{name}.png, {study.describe()}"})
+    if shown:
+        _display(
+            {f"image/{kind}": inline.getvalue(), "text/plain": f"{name}.png, {study.describe()}"}
+        )
 
 
 def _display(bundle: dict[str, Any]) -> None:

@@ -1,0 +1,199 @@
+"""What `examine` found, as tables and as an output folder."""
+
+import csv
+import json
+import re
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orderless.folder.bundle import saving
+from orderless.folder.reading import PhotoSet
+from orderless.folder.survey import Survey
+from orderless.influence import Cues, Explainer
+from orderless.influence.audit import Duplicate, Item, Suspect, unfamiliar
+from orderless.influence.describing import Described
+
+COLUMNS = {
+    "predictions": ("file", "label", "taken for", "probability", "unfamiliar", "counted"),
+    "suspects": ("file", "label", "taken for", "β over the mean", "split", "margin"),
+    "duplicates": (
+        "file",
+        "label",
+        "split",
+        "other file",
+        "other label",
+        "other split",
+        "likeness",
+    ),
+    "cues": ("cue", "class", "share", "coverage", "first seen in", "ignored"),
+    "left_out": ("file", "why it is left out"),
+    "labelled": ("file", "taken for", "probability", "unfamiliar"),
+}
+FIGURES = ("alpha", "confusion", "mistakes", "suspects")
+LATER = ("report.html", *(f"your_images_{name}.png" for name in FIGURES))  # by the notebook
+SUSPECT = 0.5  # the margin from which a label is suspect
+FORMULA = r"[=+\-@\t\r]"
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    output: Path
+    survey: Survey
+    backbone: str
+    options: dict[str, Any]
+    alpha: float
+    trials: dict[float, Tensor]  # cross-validated logits at each α
+    trial_labels: Tensor
+    explainer: Explainer
+    own_beta: Tensor  # each training photo's, for its label
+    test: Described
+    cues: Cues  # of the model before any is ignored, so that their numbers stay
+    ignored: list[int]
+    duplicates: list[Duplicate]
+    doubted: list[Suspect]  # every photo whose label is not the likeliest
+    unlabelled: PhotoSet | None
+
+    @cached_property
+    def probabilities(self) -> Tensor:
+        """(test photos, classes)."""
+        return self._probabilities(self.test)
+
+    @cached_property
+    def counted(self) -> Tensor:
+        """The test photos in the held-out score: those that copy no training or earlier photo."""
+        counted = torch.ones(len(self.survey.test), dtype=torch.bool)
+        counted[[each.second.number for each in self.duplicates if each.second.split == "test"]] = (
+            False
+        )
+        if not counted.any():
+            raise ValueError("every test photo is a near-duplicate of a training photo; add others")
+        return counted
+
+    @property
+    def suspects(self) -> list[Suspect]:
+        return [each for each in self.doubted if each.margin >= SUSPECT]
+
+    @cached_property
+    def summary(self) -> dict[str, float]:
+        labels = self.test.labels[self.counted]
+        right = (self.probabilities[self.counted].argmax(1) == labels).double()
+        balanced = torch.stack([right[labels == label].mean() for label in labels.unique()]).mean()
+        return {"accuracy": float(right.mean()), "balanced": float(balanced), "alpha": self.alpha}
+
+    def photo(self, item: Item) -> tuple[Tensor, str, str]:
+        """Its pixels, file name and class."""
+        return getattr(self.survey, item.split)[item.number][0], *self._named(item)
+
+    @cached_property
+    def tables(self) -> dict[str, list[dict[str, Any]]]:
+        """Rows by the names of the CSV files."""
+        classes = self.explainer.class_names
+        decided = zip(self._decisions(self.test), self.counted.tolist(), strict=True)
+        rows: dict[str, Any] = {
+            "predictions": [
+                (*self._named(Item("test", k)), *row, c) for k, (row, c) in enumerate(decided)
+            ],
+            "suspects": self._suspect_rows(),
+            "duplicates": [
+                (*self._named(a), a.split, *self._named(b), b.split, round(likeness, 3))
+                for a, b, likeness in self.duplicates
+            ],
+            "cues": [
+                (
+                    n,
+                    classes[c.label],
+                    round(c.share, 3),
+                    round(c.coverage, 3),
+                    c.examples[0].name,
+                    n in self.ignored,
+                )
+                for n, c in enumerate(self.cues)
+            ],
+            "left_out": self.survey.left_out.items(),
+        }
+        if self.unlabelled is not None:
+            labelled = self._decisions(self.explainer.describe(self.unlabelled))
+            rows["labelled"] = [
+                (name, *row) for name, row in zip(self.unlabelled.names, labelled, strict=True)
+            ]
+        return {
+            name: [dict(zip(COLUMNS[name], row, strict=True)) for row in own]
+            for name, own in rows.items()
+        }
+
+    def save(self) -> None:
+        """Write the model and the tables. Whenever this is stopped, the folder holds one run's."""
+        with tempfile.TemporaryDirectory(prefix=".tables-", dir=self.output) as name:
+            for table, rows in self.tables.items():
+                _write(Path(name, f"{table}.csv"), COLUMNS[table], rows)
+            Path(name, "summary.json").write_text(json.dumps({"version": 1, **self.summary}))
+            moves = [(path, self.output / path.name) for path in Path(name).iterdir()]
+            with saving(self.explainer, self.output, self.backbone, self.options) as switch:
+                for file in (*LATER, "summary.json", *(f"{table}.csv" for table in COLUMNS)):
+                    (self.output / file).unlink(missing_ok=True)
+                switch()
+                for written, place in moves:
+                    written.replace(place)
+        self.survey.prune(*([] if self.unlabelled is None else [self.unlabelled]))
+
+    def _named(self, item: Item) -> tuple[str, str]:
+        photos = getattr(self.survey, item.split)
+        return photos.names[item.number], photos.class_names[photos.labels[item.number]]
+
+    def _probabilities(self, photos: Described) -> Tensor:
+        return self.explainer.net.classifier(photos.descriptors).detach().double().softmax(1).cpu()
+
+    def _decisions(self, photos: Described) -> list[tuple[str, float, bool]]:
+        confidence, decided = (each.tolist() for each in self._probabilities(photos).max(1))
+        strange = unfamiliar(self.explainer, photos).unfamiliar.tolist()
+        rows = zip(decided, confidence, strange, strict=True)
+        return [(self.explainer.class_names[label], round(p, 3), odd) for label, p, odd in rows]
+
+    def _suspect_rows(self) -> list[tuple[Any, ...]]:
+        """The doubted photos, then the other training photos by how hard they were to fit."""
+        relative, doubted = (
+            (self.own_beta / self.own_beta.mean()).tolist(),
+            {s.item: s for s in self.doubted},
+        )
+        rest = [
+            Item("train", k) for k in self.own_beta.argsort(descending=True, stable=True).tolist()
+        ]
+        rows = []
+        for item in dict.fromkeys([*doubted, *rest]):
+            (name, label), suspect = self._named(item), doubted.get(item)
+            likelier = self.explainer.class_names[suspect.likelier] if suspect else label
+            beta = round(relative[item.number], 2) if item.split == "train" else None
+            rows.append(
+                (name, label, likelier, beta, item.split, suspect and round(suspect.margin, 3))
+            )
+        return rows
+
+
+def _write(path: Path, columns: tuple[str, ...], rows: list[dict[str, Any]]) -> None:
+    """For spreadsheets, which must not take a file's name for a formula."""
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(columns)
+        for row in rows:
+            writer.writerow(
+                f"'{v}" if isinstance(v, str) and re.match(FORMULA, v) else v for v in row.values()
+            )
+
+
+def earlier_cues(output: Path) -> dict[int, str]:
+    """The file in which an earlier run here first saw each cue."""
+    if not (path := output / "cues.csv").exists():
+        return {}
+    try:
+        rows = csv.DictReader(path.read_text("utf-8-sig").splitlines(True))
+        return {
+            int(row["cue"]): re.sub(f"^'(?={FORMULA})", "", row["first seen in"]) for row in rows
+        }
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"{path} is not as a report wrote it; delete it to go on") from None

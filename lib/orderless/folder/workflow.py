@@ -1,0 +1,146 @@
+"""From a folder of photos to a tested classifier, and what to act on."""
+
+import copy
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import Subset
+
+from orderless.alpha import AlphaNet
+from orderless.folder.findings import Findings, earlier_cues
+from orderless.folder.reading import PhotoSet
+from orderless.folder.survey import survey, unlabelled_photos
+from orderless.influence import Cues, Explainer, describe_all, fit_dual
+from orderless.influence.audit import held_out_logits, near_duplicates, wrong_labels
+
+BACKBONE = "convnext_tiny.fb_in22k"
+ALPHAS = (1.0, 1.5, 2.0, 2.5, 3.0)
+TRIAL_PHOTOS = 600  # about as many training photos choose α
+Folder = str | os.PathLike
+
+
+def examine(
+    folder: Folder,
+    output: Folder,
+    *,
+    labels: Folder | None = None,
+    unlabelled: Folder | None = None,
+    ignore: Any = None,
+    backbone: str = BACKBONE,
+    size: int = 224,
+    device: torch.device | str = "cpu",
+    tune: Callable[[AlphaNet, PhotoSet], AlphaNet] | None = None,
+    progress: bool = True,
+) -> Findings:
+    """Train and test a classifier, and audit its data. `Findings.save` writes the results.
+
+    Args:
+        labels: a CSV of file and class, and perhaps split, in place of subfolders.
+        unlabelled: a folder of photos to label.
+        ignore: numbers of cues from an earlier run on the same photos, to be blind to.
+        tune: fine-tunes a net on the training photos.
+    """
+    numbers, place = _cue_numbers(ignore), Path(output).expanduser().resolve()
+    earlier = earlier_cues(place) if numbers else {}
+    options: dict[str, Any] = {"dim": 8192, "learn": tune is not None}
+    trial_net = AlphaNet.from_timm(backbone, 2, **options).eval().to(device)
+    new, unread = (
+        (None, {}) if unlabelled is None else unlabelled_photos(unlabelled, place, size, progress)
+    )
+    found = survey(folder, place, size, labels=labels, progress=progress)
+
+    trial_labels, trials = _try_alphas(trial_net, found.train, progress)
+    alpha = min(ALPHAS, key=lambda each: float(F.cross_entropy(trials[each], trial_labels)))
+    net = AlphaNet(
+        trial_net.backbone, trial_net.channels, len(found.train.class_names), alpha=alpha, **options
+    )
+    explainer = frozen = Explainer.fit(net.to(device), found.train, progress=progress)
+    if tune is not None:
+        explainer = Explainer.fit(
+            tune(copy.deepcopy(frozen.net), found.train), found.train, progress=progress
+        )
+    cues = explainer.cues(progress=progress)
+    if numbers:
+        _check_cues(numbers, cues, earlier)
+        explainer = explainer.without(*(cues[number] for number in numbers))
+
+    test, judge = (
+        explainer.describe(found.test, labelled=True),
+        explainer if tune is None else frozen,
+    )
+    # Fine-tuning learns wrong labels by heart, so the frozen backbone judges them.
+    suspects = wrong_labels(judge, test if tune is None else found.test, cutoff=0)
+    return Findings(
+        output=place,
+        survey=found._replace(left_out=found.left_out | unread),
+        backbone=backbone,
+        options=options,
+        alpha=alpha,
+        trials=trials,
+        trial_labels=trial_labels,
+        explainer=explainer,
+        own_beta=judge.beta.cpu()[range(len(found.train)), found.train.labels],
+        test=test,
+        cues=cues,
+        ignored=numbers,
+        duplicates=near_duplicates(explainer, found.test),
+        doubted=suspects,
+        unlabelled=new,
+    )
+
+
+def _try_alphas(
+    net: AlphaNet, photos: PhotoSet, progress: bool
+) -> tuple[Tensor, dict[float, Tensor]]:
+    """Some training photos' labels, and their cross-validated logits at each α, from one pass."""
+    classes = range(len(photos.class_names))
+    order = torch.randperm(len(photos), generator=torch.Generator().manual_seed(0))
+    each = max(3, TRIAL_PHOTOS // len(classes))
+    some = torch.cat([order[photos.labels[order] == label][:each] for label in classes])
+
+    def described(images: Tensor) -> Tensor:
+        maps, pooled = net.features(images), []
+        for alpha in ALPHAS:
+            net.pool.alpha.fill_(alpha)
+            pooled.append(net.describe(maps))
+        return torch.stack(pooled, 1).cpu()
+
+    device, labels = net.classifier.weight.device, photos.labels[some]
+    z = describe_all(
+        described,
+        Subset(photos, some.tolist()),
+        device=device,
+        progress=progress and "Trying each α",
+    )
+    logits = [
+        held_out_logits(own, labels, fit_dual(own, labels).l2)
+        for own in z.transpose(0, 1).contiguous()
+    ]
+    return labels, dict(zip(ALPHAS, logits, strict=True))
+
+
+def _cue_numbers(ignore: Any) -> list[int]:
+    given = [] if ignore is None else ignore if isinstance(ignore, list | tuple) else [ignore]
+    words = [word for each in given for word in re.split(r"[\s,;\[\]]+", str(each)) if word]
+    if not all(word.isdecimal() for word in words):
+        raise ValueError(f"ignore={ignore!r} must be cue numbers from a report, such as 0 or 0,2")
+    return sorted({*map(int, words)})
+
+
+def _check_cues(numbers: list[int], cues: Cues, earlier: dict[int, str]) -> None:
+    for number in numbers:
+        if number >= len(cues):
+            raise ValueError(
+                f"ignore names cue {number}, but there are {len(cues)}, numbered from 0"
+            )
+        if (now := cues[number].examples[0].name) != earlier.get(number, now):
+            raise ValueError(
+                f"cue {number} was first seen in {earlier[number]} in the earlier report, but now "
+                f"in {now}: the photos or settings have changed. Run without ignore first."
+            )

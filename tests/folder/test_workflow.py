@@ -1,0 +1,96 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from orderless.folder import examine, load
+
+
+@pytest.fixture
+def run(add, tmp_path, monkeypatch):
+    create = timm.create_model
+
+    def untrained(name, pretrained=False, **options):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return create(name, **options)
+
+    monkeypatch.setattr(timm, "create_model", untrained)
+    for name in ("train/=cat", "train/犬"):
+        add(name, 6)
+    add("test/=cat", 2), add("test/犬", 2)
+    options = {"backbone": "test_resnet", "size": 64, "progress": False}
+    return lambda **more: examine(tmp_path / "photos", tmp_path / "out", **options | more)
+
+
+def table(path):
+    return list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
+
+
+def test_a_copy_is_listed_and_not_counted_and_new_photos_are_labelled(run, tmp_path):
+    Image.open(tmp_path / "photos/train/=cat/photo 0.png").save(
+        tmp_path / "photos/test/=cat/copy.jpg"
+    )
+    shutil.copytree(tmp_path / "photos/train/犬", tmp_path / "new")
+    (tmp_path / "new/notes.txt").touch()
+    found = run(unlabelled=tmp_path / "new")
+    found.save()
+    (pair,), out = table(tmp_path / "out/duplicates.csv"), tmp_path / "out"
+    assert (pair["file"], pair["other file"]) == ("train/=cat/photo 0.png", "test/=cat/copy.jpg")
+    assert pair["label"] == "'=cat"
+    counted = [row for row in table(out / "predictions.csv") if row["counted"] == "True"]
+    accuracy = sum(row["label"] == row["taken for"] for row in counted) / 4
+    assert (
+        len(counted) == 4 and json.loads((out / "summary.json").read_text())["accuracy"] == accuracy
+    )
+    decided = load(out).predict(found.unlabelled)
+    assert [row["taken for"] for row in table(out / "labelled.csv")] == [
+        ["'=cat", "犬"][k] for k in decided
+    ]
+    assert [row["file"] for row in table(out / "left_out.csv")] == ["new/notes.txt"]
+
+
+def test_ignoring_a_cue_saves_the_mended_model(run, tmp_path):
+    run().save()
+    (found := run(ignore=0)).save()
+    assert [row["ignored"] for row in table(tmp_path / "out/cues.csv")][:2] == ["True", "False"]
+    assert load(tmp_path / "out").net.directions.equal(found.explainer.net.directions)
+    (tmp_path / "out/cues.csv").write_text("cue,first seen in\n0,another.png\n")
+    for ignore, message in [
+        ("0", "have changed"),
+        ("99", "names cue 99"),
+        ("first", "cue numbers"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            run(ignore=ignore)
+
+
+def test_the_output_is_never_a_mix_of_two_runs(run, tmp_path, monkeypatch):
+    run().save()
+    (out := tmp_path / "out").joinpath("report.html").write_text("the first run's")
+    for split in ("train", "test"):
+        (tmp_path / "photos" / split / "犬").rename(tmp_path / "photos" / split / "oak")
+    second, replace, states = run(), Path.replace, []
+
+    def watched(source, target):
+        replace(source, target)
+        texts = [
+            (out / name).read_text("utf-8")
+            for name in ("model.json", "predictions.csv")
+            if (out / name).exists()
+        ]
+        states.append(
+            {"oak" in text for text in texts}
+            | ({False} if (out / "report.html").exists() else set())
+        )
+
+    monkeypatch.setattr(Path, "replace", watched)
+    second.save()
+    assert (
+        states[0] == {False} and states[-1] == {True} and all(len(state) == 1 for state in states)
+    )
