@@ -5,7 +5,8 @@ PROFILE ?= quick
 NB ?=
 DEVICE ?= None
 
-RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON)) -m
+BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+RUN := $(if $(VENV),$(VENV)/$(BIN)/python,$(PYTHON)) -m
 SETUP := $(if $(VENV),$(VENV)/.installed)
 
 .PHONY: run report test figures lab bench rehearse test-browser

@@ -1,7 +1,7 @@
 # ---
 # jupyter:
 #   kernelspec:
-#     display_name: Python 3
+#     display_name: Python 3 (ipykernel)
 #     language: python
 #     name: python3
 # ---
@@ -13,7 +13,10 @@
 # they are, and changes neither. We train an ordinary ResNet in plain PyTorch, explain it, check the
 # explanation, and set it beside Grad-CAM and captum on the same decisions.
 #
-# In short: SUMMARY
+# In short: the logits are the model's own, its training photos account for nearly all of them, and
+# the top ones matter more than others of their class. In a ResNet that was trained on planted
+# marks, reasons join mark to mark. In a vision transformer they find the mark in the test photo,
+# but less often in the training set, and about half of its score has no location.
 #
 # The figures need the data set and the trained model, which takes about eight minutes on one core
 # and is then kept in `data/cache/`. Measuring everything again takes about half an hour.

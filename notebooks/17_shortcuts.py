@@ -1,7 +1,7 @@
 # ---
 # jupyter:
 #   kernelspec:
-#     display_name: Python 3
+#     display_name: Python 3 (ipykernel)
 #     language: python
 #     name: python3
 # ---
@@ -528,7 +528,8 @@ show_table(
 )
 
 # %% [markdown]
-# BACKBONE
+# α-pooled ConvNeXt is level with DINOv2's class token, and far ahead of the ResNet. All of its
+# score has a location, which is [not so for the token](16_your_model.ipynb), so it is the default.
 #
 # ## What it costs
 #

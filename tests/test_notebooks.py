@@ -81,7 +81,7 @@ def test_progress_is_shown_but_not_saved(checkout):
         'print(sum(progress(range(5), description="adding")))'
     )
     done = execute(checkout, code, "--profile", "standard", "01")
-    assert "adding:" in done.stderr
+    assert "adding:" in done.stdout and "encryption" not in done.stderr
     saved = checkout / "notebooks/01_toy.ipynb"
     assert [output.text for output in jupytext.read(saved).cells[-1].outputs] == ["10\n"]
     assert cells(saved) == cells(saved.with_suffix(".py"))

@@ -1,6 +1,8 @@
 import json
+import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import pytest
 from torch.testing import assert_close
 
-from orderless import AlphaNet, Explainer
+from orderless import AlphaNet, Explainer, atomic
 from orderless.folder import load, save, survey
 
 BACKBONE, OPTIONS = "test_resnet", {"dim": 64, "learn": False}
@@ -61,7 +63,7 @@ def test_a_failed_save_leaves_the_old_model_and_a_good_one_replaces_it(
         ('{"format": "orderless.folder", "version": 1}', "damaged"),
         ('{"format": "orderless.folder", "version": "1"}', "damaged"),
         ('{"someone": "else"}', "not written by orderless"),
-        ("{", "damaged"),
+        ("{\n\n,", "damaged on line 3"),
     ],
 )
 def test_another_index_is_refused_and_kept(explainer, tmp_path, text, message):
@@ -87,3 +89,25 @@ def test_a_version_1_folder_still_opens():
     e = explainer.explain(explainer.train_set[0][0])
     assert e.logits.tolist() == pytest.approx([1.6689, -1.6689], abs=1e-3)
     assert explainer.train_set.names[e.matches[0].index].startswith("dark/")
+
+
+def test_a_forgotten_option_is_refused_and_permissions_stay(explainer, tmp_path):
+    saved = tmp_path / "saved"
+    with pytest.raises(ValueError, match="Nothing was written"):
+        save(explainer, saved, BACKBONE, learn=False)
+    for path in saved.glob("*.*"):
+        path.chmod(0o600)
+    (dead := saved / atomic.SCRATCH / f"{socket.gethostname()}@{2**22 + 1}@0").mkdir(parents=True)
+    (dead / "file").write_text("what a killed save left")
+    save(explainer, saved, BACKBONE, **OPTIONS)
+    assert [path.stat().st_mode & 0o777 for path in saved.glob("*.*")] == [0o600] * 2
+    assert load(saved).l2 == explainer.l2
+
+
+def test_a_hub_backbone_loads_without_the_network(explainer, tmp_path):
+    name = "hf-hub:timm/resnet18.a1_in1k"
+    net = AlphaNet.from_timm(name, 2, pretrained=False, alpha=None)
+    save(Explainer.fit(net, explainer.train_set, l2=1), tmp_path / "hub", name, alpha=None)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
+    code = "import orderless.folder; orderless.folder.load('hub')"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=offline, check=True)

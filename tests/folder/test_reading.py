@@ -1,5 +1,9 @@
+import os
+import struct
+
 import numpy as np
 import pytest
+import pyvips
 from PIL import Image
 from torch.testing import assert_close
 
@@ -17,6 +21,16 @@ def turned(path):
     COLOUR.rotate(90, expand=True).save(path, exif=exif, quality=95)
 
 
+def with_a_mistyped_tag(path):
+    tags = struct.pack("<HHIHH", 274, 3, 1, 6, 0) + struct.pack("<HHII", 283, 10, 1, 38)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + struct.pack("<Iii", 0, -72, 0)
+    COLOUR.rotate(90, expand=True).save(path, exif=exif, quality=95)
+
+
+def vips_colour():
+    return pyvips.Image.new_from_array(np.array(COLOUR), interpretation="srgb")
+
+
 SAVERS = {
     "upper.JPG": (COLOUR, lambda path: COLOUR.save(path, quality=95)),
     "a.webp": (COLOUR, lambda path: COLOUR.save(path, lossless=True)),
@@ -25,6 +39,23 @@ SAVERS = {
     "really a png.jpg": (COLOUR, lambda path: COLOUR.save(path, "png")),
     "phone.jpg": (COLOUR, turned),
     "huge.jpg": (COLOUR, lambda path: COLOUR.resize((8490, 5660), Image.NEAREST).save(path)),
+    "a.bmp": (COLOUR, COLOUR.save),
+    "a.avif": (COLOUR, lambda path: COLOUR.save(path, quality=95)),
+    "a[1].png": (COLOUR, COLOUR.save),
+    "turned.tif": (GREY, lambda path: GREY.rotate(90, expand=True).save(path, tiffinfo={274: 6})),
+    "turned cmyk.tif": (
+        COLOUR,
+        lambda path: COLOUR.rotate(90, expand=True).convert("CMYK").save(path, tiffinfo={274: 6}),
+    ),
+    "odd tag.jpg": (COLOUR, with_a_mistyped_tag),
+    "float rgb.tif": (
+        COLOUR,
+        lambda path: pyvips.Image.new_from_array(
+            np.array(COLOUR, "f4") / 255, interpretation="srgb"
+        ).write_to_file(path),
+    ),
+    "16 rgb.tif": (COLOUR, lambda path: vips_colour().colourspace("rgb16").write_to_file(path)),
+    "p3.png": (COLOUR, lambda path: vips_colour().icc_transform("p3").write_to_file(path)),
     "grey.png": (GREY, GREY.save),
     "16.png": (GREY, lambda path: Image.fromarray(np.array(GREY, "<u2") * 257).save(path)),
     "16.tif": (
@@ -63,7 +94,16 @@ def test_a_bad_file_is_named(tmp_path):
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:1500])
     (tmp_path / "empty.png").touch()
     Image.fromarray(np.full((9, 9), 300, "f4")).save(tmp_path / "hot.tif")
+    os.mkfifo(tmp_path / "pipe.jpg")
+    COLOUR.save(tmp_path / "raw.nef", "tiff", tiffinfo={254: 1})
+    COLOUR.save(tmp_path / "cut.avif")
+    (tmp_path / "cut.avif").write_bytes((tmp_path / "cut.avif").read_bytes()[:-200])
+    pyvips.Image.black(20_000, 16_000).write_to_file(tmp_path / "vast.png", bitdepth=1)
     causes = {
+        "pipe.jpg": "regular file",
+        "raw.nef": "camera raw",
+        "cut.avif": "",
+        "vast.png": "300 megapixels",
         "cut.jpg": "truncated",
         "empty.png": "format",
         "hot.tif": "outside",
@@ -72,3 +112,9 @@ def test_a_bad_file_is_named(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(UnreadableError, match=f"{name} cannot be read.*{cause}"):
             read_photo(tmp_path / name, 32)
+
+
+def test_a_lossless_copy_of_a_large_jpeg_reads_the_same(tmp_path):
+    Image.effect_noise((90, 60), 60).resize((1800, 1200)).convert("RGB").save(tmp_path / "a.jpg")
+    Image.open(tmp_path / "a.jpg").save(tmp_path / "a.png")
+    assert read_photo(tmp_path / "a.jpg", 64).equal(read_photo(tmp_path / "a.png", 64))

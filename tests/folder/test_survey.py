@@ -79,6 +79,9 @@ def test_every_file_is_used_or_listed(add, look, tmp_path):
         (["training/a", "training/b", "valid/a"], ["a", "b"], True),
         (["seg_train/a", "seg_train/b", "seg_test/a"], ["a", "b"], True),
         (["train/a", "train/b", "val/a", "test"], ["a", "b"], True),
+        (["trainset/a", "trainset/b", "testset/a"], ["a", "b"], True),
+        (["TrainImages/a", "TrainImages/b", "TestImages/a"], ["a", "b"], True),
+        (["trainval/a", "trainval/b", "test/a"], ["a", "b"], True),
         (["toy train/2024", "car"], ["car", "toy train"], False),
     ],
 )
@@ -97,6 +100,7 @@ def test_layouts(add, look, subfolders, classes, own_split):
         ({".": 4}, "subfolder for each class"),
         ({"cat": 4, "dog": 0}, "only one class, 'cat'"),
         ({"cat": 4, "dog": 2}, "needs 3 different photos to split.*'dog' has 2. Add"),
+        ({"car/2023": 3, "train/2023": 3, "train/2024": 3}, "ambiguous: 'train' could be a class"),
         ({"train": 4, "test": 4}, "no classes in them"),
         ({"train/cat": 2, "train/dog": 2, "test/Dog": 2}, "'Dog' has 0.*Spell"),
     ],
@@ -124,7 +128,7 @@ def test_a_class_of_unreadable_photos_is_not_dropped(add, look, tmp_path):
     (tmp_path / "photos/notes/read me.txt").touch()
     assert look().train.class_names == ["a", "b"]
     (tmp_path / "photos/phone/IMG_1.HEIC").touch()
-    with pytest.raises(ValueError, match=r"(?s)'phone' has 0.*IMG_1.HEIC.*convert it"):
+    with pytest.raises(ValueError, match=r"(?s)'phone' has 0.*IMG_1.HEIC.*JPEG or PNG"):
         look()
 
 

@@ -263,3 +263,16 @@ def test_a_region_is_matched_by_its_own_locations(explainer, image):
 def test_an_empty_region_is_refused(explainer, image, region):
     with pytest.raises(ValueError, match="20 pixels wide and 28 high"):
         explainer.explain(image, region=region)
+
+
+def test_a_default_device_changes_nothing(make_net, train_set, image):
+    net = make_net()
+    expected = Explainer.fit(net, train_set).explain(image)
+    with torch.device("meta"):
+        e = Explainer.fit(net, train_set).explain(image)
+        assert repr(e) == repr(expected) and e.heatmap(0).test.equal(expected.heatmap(0).test)
+
+
+def test_an_image_too_small_for_the_backbone_is_named(make_net, train_set):
+    with pytest.raises(ValueError, match=r"image 12, of shape \(3, 2, 2\), which may be too small"):
+        Explainer.fit(make_net(), [*train_set, (torch.rand(3, 2, 2), 0)])

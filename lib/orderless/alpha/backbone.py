@@ -78,7 +78,7 @@ class TimmBackbone(nn.Module):
         if features.dim() == 3:  # patch tokens, after any class and register tokens
             square = math.isqrt(features.shape[1])
             height, width = (side // self.patch if self.patch else square for side in size)
-            return features[:, -height * width :].mT.unflatten(2, (height, width))
+            return features[:, -height * width :].transpose(1, 2).unflatten(2, (height, width))
         return features.permute(0, 3, 1, 2) if self.channels_last else features
 
     def cell_edges(self, size: Sequence[int], grid: Sequence[int]) -> Edges:

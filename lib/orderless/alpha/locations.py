@@ -22,7 +22,7 @@ def local_features(maps: Maps, mask: Masks = None) -> tuple[Tensor, Tensor]:
             "expected maps of shape (batch, channels, *space), with the same batch and channels "
             f"and at least one location each, but got {shapes}"
         )
-    rows = [each.flatten(2).mT for each in every]
+    rows = [each.flatten(2).transpose(1, 2) for each in every]
     y = widened(torch.cat(rows, 1) if len(rows) > 1 else rows[0])
     if mask is None:
         return y, torch.ones_like(y[..., :1]) / y.shape[1]
@@ -54,3 +54,7 @@ def widened(x: Tensor) -> Tensor:
 
 def full_precision(device: torch.device) -> AbstractContextManager:
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()

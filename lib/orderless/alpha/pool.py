@@ -91,4 +91,4 @@ class AlphaPool(AlphaBase):
     def forward(self, x: Maps, mask: Masks = None) -> Tensor:
         u, y = self.factors(x, mask)
         with full_precision(y.device):
-            return (u.mT @ y).flatten(1)
+            return (u.transpose(1, 2) @ y).flatten(1)

@@ -11,6 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+BLOCK = 2**22  # pairs of locations to work on at once
 TOLERANCE = 1e-3  # of the descriptor's length; rounding leaves about 1e-6
 
 
@@ -157,8 +158,9 @@ def pair_kernel(
     # Column b of M concerns only the locations at which channel b fires: few, after a ReLU.
     for column, (i, own), (j, other) in zip(columns, _sparse(y.T), _sparse(other_y.T), strict=True):
         if len(i) and len(j):
-            block = (u.index_select(0, i) * column) @ other_u.index_select(0, j).T
-            kernel[i[:, None], j] += block * own.outer(other)
+            theirs, rows = other_u.index_select(0, j).T * other, max(1, BLOCK // len(j))
+            for some, values in zip(i.split(rows), own.split(rows), strict=True):
+                kernel[some[:, None], j] += (u[some] * column * values[:, None]) @ theirs
     return kernel
 
 

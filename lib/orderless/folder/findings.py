@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orderless.atomic import scratch_folder
 from orderless.folder.bundle import saving
 from orderless.folder.reading import PhotoSet
 from orderless.folder.survey import Survey
@@ -129,11 +129,11 @@ class Findings:
 
     def save(self) -> None:
         """Write the model and the tables. Whenever this is stopped, the folder holds one run's."""
-        with tempfile.TemporaryDirectory(prefix=".tables-", dir=self.output) as name:
+        with scratch_folder(self.output) as scratch:
             for table, rows in self.tables.items():
-                _write(Path(name, f"{table}.csv"), COLUMNS[table], rows)
-            Path(name, "summary.json").write_text(json.dumps({"version": 1, **self.summary}))
-            moves = [(path, self.output / path.name) for path in Path(name).iterdir()]
+                _write(scratch / f"{table}.csv", COLUMNS[table], rows)
+            (scratch / "summary.json").write_text(json.dumps({"version": 1, **self.summary}))
+            moves = [(path, self.output / path.name) for path in scratch.iterdir()]
             with saving(self.explainer, self.output, self.backbone, self.options) as switch:
                 for file in (*LATER, "summary.json", *(f"{table}.csv" for table in COLUMNS)):
                     (self.output / file).unlink(missing_ok=True)

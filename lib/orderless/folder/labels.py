@@ -2,13 +2,12 @@
 
 import csv
 import io
-import mimetypes
 import re
 import unicodedata
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
-from orderless.folder.layout import SPLITS, Entry, entries
+from orderless.folder.layout import SPLITS, Entry, entries, is_photo
 
 HEADINGS = {
     "class": {"class", "label", "category", "classname", "labelname", "target"},
@@ -25,7 +24,7 @@ def labelled_entries(folder: Path, table: Path) -> tuple[list[Entry], dict[str, 
     first = next(
         n
         for n, row in rows.items()
-        if _key(row[file_column]) in known or _is_photo(row[file_column])
+        if _key(row[file_column]) in known or is_photo(row[file_column])
     )
     above, rows = (
         [r for n, r in rows.items() if n < first],
@@ -77,10 +76,6 @@ def _key(name: str) -> str:
     return re.sub(r"^0*(\d+)(\.0)?$", r"\1", plain)
 
 
-def _is_photo(name: str) -> bool:
-    return "image/" in str(mimetypes.guess_type(name)[0])
-
-
 def _spellings(files: list[Entry]) -> dict[str, list[Entry]]:
     known = defaultdict(list)
     for each in files:
@@ -117,7 +112,7 @@ def _rows(table: Path, known: dict[str, list[Entry]]) -> tuple[Rows, int]:
         for column in range(width):
             names = {_key(row[column]) for row in rows.values()}
             named = [name for name in names if name in known or name.rpartition("/")[2] in known]
-            readings.append(((width > 1) * len(named), sum(map(_is_photo, named)), rows, column))
+            readings.append(((width > 1) * len(named), sum(map(is_photo, named)), rows, column))
     best = max(readings, key=lambda reading: reading[:2], default=None)
     if not best or not best[0]:
         raise ValueError(

@@ -1,5 +1,6 @@
 """Which class, and which side of the split, each file of a folder belongs to."""
 
+import mimetypes
 import os
 import re
 import unicodedata
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["train", "training", "trainval"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+SPLIT_ENDINGS = "(set|data|dataset|images|imgs|photos|pics|split)$"
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 LAYOUT = "Put the photos in a subfolder for each class, or in train/<class> and test/<class>."
 
@@ -45,11 +47,26 @@ def _splits(files: list[list[str]]) -> dict[str, str]:
     """A train is also a vehicle. The word names a split if most of its files lie in subfolders."""
     tops = {parts[0] for parts in files if len(parts) > 1}
     words = {top: re.findall("[a-z]+", top.casefold()) for top in tops}
-    splits = {top: SPLITS[word] for top in tops for word in words[top] if word in SPLITS}
+    named = [(top, re.sub(SPLIT_ENDINGS, "", word)) for top in tops for word in words[top]]
+    splits = {top: SPLITS[word] for top, word in named if word in SPLITS}
     if len(set(splits.values())) < 2:  # seg_train needs a seg_test, or it may be a toy train
         splits = {top: kind for top, kind in splits.items() if top.casefold() in SPLITS}
     nested = [len(parts) > 2 for parts in files if splits.get(parts[0]) == "train"]
-    return splits if 2 * sum(nested) > len(nested) else {}
+    if 2 * sum(nested) <= len(nested):
+        return {}
+    beside = [parts for parts in files if parts[0] in tops - splits.keys() and is_photo(parts[-1])]
+    others = sorted({parts[0] for parts in beside})
+    if len(splits) == 1 and (len(others) > 1 or any(len(parts) > 2 for parts in beside)):
+        (train,) = splits
+        raise ValueError(
+            f"this layout is ambiguous: {train!r} could be a class beside {', '.join(others[:5])}, "
+            "or the training set. Rename it if it is a class, or else name it as the folder."
+        )
+    return splits
+
+
+def is_photo(name: str) -> bool:
+    return "image/" in str(mimetypes.guess_type(name)[0]) or name.casefold().endswith(".webp")
 
 
 def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

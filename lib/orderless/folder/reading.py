@@ -1,13 +1,11 @@
-"""Any photo as the upright RGB picture that a viewer would show."""
+"""One photo, or a set of small copies, as tensors."""
 
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms.functional import to_tensor
@@ -32,34 +30,13 @@ def read_photo(path: str | os.PathLike, size: int) -> Tensor:
 
 
 def small_copy(path: Path, size: int) -> Image.Image:
+    from orderless.folder.decoding import decoded  # libvips is not needed to load a saved model
+
     try:
-        with Image.open(path) as photo:
-            photo.draft(None, _sides(photo, 2 * size))  # a large JPEG decodes at a fraction
-            upright = _as_rgb(ImageOps.exif_transpose(photo))
-    except UnidentifiedImageError:
-        raise UnreadableError(path, "not a known image format; convert it to JPEG or PNG") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UnreadableError(path, getattr(error, "strerror", None) or str(error)) from None
-    small = upright.resize(_sides(upright, size), Image.Resampling.BICUBIC)
-    small.info = {}
-    return small
-
-
-def _sides(photo: Image.Image, size: int) -> tuple[int, int]:
-    factor = size / math.sqrt(photo.width * photo.height)
-    width, height = (max(SHORTEST_SIDE, round(side * factor)) for side in photo.size)
-    return width, height
-
-
-def _as_rgb(photo: Image.Image) -> Image.Image:
-    if photo.mode.startswith(("I", "F")):  # which Pillow's own conversion would clip at 255
-        values, white = np.asarray(photo), 1 if photo.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its values lie outside 0 to {white}; save it with 8 or 16 bits")
-        photo = Image.fromarray((values * (255 / white)).round().astype("uint8"))
-    if photo.has_transparency_data:
-        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
-    return photo.convert("RGB")
+        return decoded(path, size)
+    except Exception as error:  # a damaged file can raise anything in a decoder
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise UnreadableError(path, " ".join(reason.split())) from None
 
 
 class PhotoSet(Dataset):

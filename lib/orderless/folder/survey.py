@@ -1,7 +1,6 @@
 """Read a folder of photos into a training set and a test set that share no picture."""
 
 import hashlib
-import mimetypes
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -12,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from orderless.atomic import replacing
+from orderless.bars import bar
 from orderless.folder.labels import labelled_entries
-from orderless.folder.layout import LAYOUT, SPLITS, Entry, entries
+from orderless.folder.layout import LAYOUT, SPLITS, Entry, entries, is_photo
 from orderless.folder.reading import SHORTEST_SIDE, PhotoSet, UnreadableError, small_copy
 
 COPIES = "small_copies"
@@ -63,7 +62,7 @@ def survey(
 
     own_split = any(each.held_out for each in labelled)
     # A class of unreadable photos must not vanish, but a folder of notes is no class.
-    photos = [each for each in labelled if "image/" in str(mimetypes.guess_type(each.name)[0])]
+    photos = [each for each in labelled if is_photo(each.name)]
     class_names = sorted({str(each.label) for each in chain(photos, *alike.values())})
     _check_classes(source, class_names, [*kept.values()], own_split, left_out)
     held_out = {c for c, each in kept.items() if each.held_out} if own_split else _quarter(kept)
@@ -107,8 +106,7 @@ def _read(
 ) -> Iterator[tuple[Entry, Path]]:
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         results = threads.map(partial(_copied, folder=copies, size=size), files)
-        bar = tqdm(files, "Reading photos", leave=False, disable=not progress)
-        for entry, result in zip(bar, results, strict=True):
+        for entry, result in zip(bar(files, "Reading photos", progress), results, strict=True):
             if isinstance(result, Path):
                 yield entry, result
             else:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from orderless.bars import bar
 from orderless.influence.geometry import Box, Cells
 from orderless.influence.peaks import peaks
 from orderless.influence.training_set import Example
@@ -93,8 +94,6 @@ def find_cues(
     labels: Tensor, weights: Tensor, example: Callable[[int], Example], progress: bool
 ) -> list[Cue]:
     """`weights` (classes, size) give each class's evidence. About half of the photos are read."""
-    from tqdm import tqdm
-
     chance = torch.Generator().manual_seed(0)
     order = torch.randperm(len(labels), generator=chance, device="cpu")
     chosen = [order[labels[order] == label].tolist() for label in range(len(weights))]
@@ -108,7 +107,7 @@ def find_cues(
     kept = {k: photo(k) for k in [k for k in order.tolist() if k in read][:MOST_OTHERS]}
     centre = torch.cat([each.features for each in kept.values()]).mean(0)
     cues: list[Cue] = []
-    for label, own in enumerate(tqdm(chosen, "Finding cues", leave=False, disable=not progress)):
+    for label, own in enumerate(bar(chosen, "Finding cues", progress)):
         photos = [kept.get(index) or photo(index) for index in own]
         rivals = [each for each in kept.values() if read[each.number] != label]
         if len(photos) > 1:

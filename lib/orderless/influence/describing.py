@@ -3,11 +3,14 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
+
+from orderless.bars import bar
 
 BATCH_PIXELS = {"cpu": 4 * 224**2, "other": 64 * 224**2}  # a CPU's caches favour small batches
 MOST_WAITING = 256  # images held back until others of their size arrive
@@ -38,8 +41,6 @@ def describe_all(
     >>> describe_all(lambda images: images.mean((2, 3)), data).shape
     torch.Size([5, 3])
     """
-    from tqdm import tqdm
-
     if not len(data):
         raise ValueError("the data set is empty")
     on_cpu = torch.device(device).type == "cpu"
@@ -53,15 +54,31 @@ def describe_all(
     samples = DataLoader(data, batch_size=None, num_workers=workers, **options)
     text = progress if isinstance(progress, str) else "Describing images"
     found = None
-    with tqdm(total=len(data), desc=text, leave=False, disable=not progress) as bar:
+    with bar(None, text, progress, total=len(data)) as done:
         for batch in _batches(samples, BATCH_PIXELS["cpu" if on_cpu else "other"], seen):
-            rows = describe(torch.stack([*batch.values()]).to(device))
+            images = torch.stack([*batch.values()]).to(device)
+            with blaming(f"image {min(batch)}", images[0]):
+                rows = describe(images)
             if found is None:  # allocated once: small pieces would fragment the heap
                 found = rows.new_empty(len(data), *rows.shape[1:])
             found[[*batch]] = rows
-            bar.update(len(batch))
+            done.update(len(batch))
     assert found is not None
     return found
+
+
+@contextmanager
+def blaming(name: str, image: Tensor) -> Iterator[None]:
+    """Say which image a model fails on, which torch's own message does not."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ValueError(
+            f"the model fails on {name}, of shape {tuple(image.shape)}, which may be too small "
+            f"for it: {error}"
+        ) from error
 
 
 def _unchanged(sample: Any) -> Any:

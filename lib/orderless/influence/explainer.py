@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count, takewhile
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orderless.alpha import AlphaNet
-from orderless.alpha.locations import full_precision
+from orderless.bars import bar
 from orderless.influence import audit, storage
 from orderless.influence.copying import plain_copy, plain_weights
 from orderless.influence.cues import Cue, Cues, find_cues
@@ -24,7 +24,7 @@ from orderless.influence.fitting import explainable, fitted_fields, head_of
 from orderless.influence.geometry import Box
 from orderless.influence.matching import Match, strongest_match
 from orderless.influence.mending import Blinded, mended_fields, unblinded
-from orderless.influence.model import Regions, regions_of
+from orderless.influence.model import Regions, regions_of, working_on
 from orderless.influence.reasons import Memory, Reason, find_reasons
 from orderless.influence.removal import LeaveOneOut, LeaveOneOutByClass
 from orderless.influence.samples import Normalize, file_names, name_in, restored
@@ -102,7 +102,7 @@ class Explainer:
             "workers": workers,
         }
         options |= {"refit": refit, "normalize": normalize, "layer": layer}
-        with full_precision(_device_of(net)):
+        with working_on(_device_of(net)):
             explainer = cls(train_set=train_set, **fitted_fields(net, train_set, **options))
         if progress:
             print(explainer)
@@ -140,7 +140,7 @@ class Explainer:
             raise ValueError(f"top={top!r} must be a whole number, at least 0")
         if region is not None and order == "removal":
             raise ValueError('order="removal" is for whole images; leave out region')
-        with full_precision(self.beta.device):
+        with working_on(self.beta.device):
             test, logits = self._test_regions(image)
             chosen, rival, contrast = self._contrast(logits, target, versus)
             inside, part = None, test.descriptor
@@ -159,7 +159,7 @@ class Explainer:
 
         @torch.no_grad()
         def matches() -> list[Match]:
-            with full_precision(self.beta.device):
+            with working_on(self.beta.device):
                 ranking = specific if order == "specific" else influence
                 if order == "removal":
                     ranking = self._falls(test.descriptor, contrast)
@@ -181,7 +181,7 @@ class Explainer:
             recent = partial(self._recent.get, compute=self._example)
             memory = Memory(self.descriptors, self._mean, beta, eligible, recent)
             weights = torch.ones_like(evidence) if inside is None else inside
-            with full_precision(self.beta.device):
+            with working_on(self.beta.device):
                 return find_reasons(test, evidence, weights, sign, memory)
 
         return Explanation(
@@ -213,7 +213,7 @@ class Explainer:
         """(N,): the class decided for each image of a data set or a batch. Labels are optional."""
         like = self.net.classifier.weight
         options: dict[str, Any] = {"device": like.device, "workers": workers}
-        with full_precision(like.device):
+        with working_on(like.device):
             images = self.checked(data_set, labelled=False)
             return decided(describe_all(lambda x: self.net(x.to(like)), images, **options)).cpu()
 
@@ -222,7 +222,7 @@ class Explainer:
         if isinstance(data_set, Described):
             return data_set
         like, labels = self.descriptors, []
-        with full_precision(like.device):
+        with working_on(like.device):
             descriptors = describe_all(
                 lambda images: self.net.descriptors(images.to(like)),
                 self.checked(data_set, labelled=labelled),
@@ -240,7 +240,7 @@ class Explainer:
         self, image: Tensor, *, target: Class | None = None, versus: Class | None = None
     ) -> Tensor:
         """(N,): an estimate of how far the score would fall, refitted without each image."""
-        with full_precision(self.beta.device):
+        with working_on(self.beta.device):
             test, logits = self._test_regions(image)
             contrast = self._contrast(logits, target, versus)[2]
             return self._falls(test.descriptor, contrast).to(logits.dtype)
@@ -269,7 +269,7 @@ class Explainer:
         if not -len(self.beta) <= index < len(self.beta):
             raise IndexError(f"index={index}, but there are {len(self.beta)} training images")
         index = operator.index(index) % len(self.beta)
-        with full_precision(self.beta.device):
+        with working_on(self.beta.device):
             test, logits = self._test_regions(image)
             beta = self.beta[index] @ self._contrast(logits, target, versus)[2]
             train = self._example(index).regions.terms
@@ -280,7 +280,7 @@ class Explainer:
         """What each class relies on across the training set, the likeliest shortcut first."""
         weight = self.net.classifier.weight
         by_class = torch.cat([-weight, weight]) if len(weight) == 1 else weight
-        with full_precision(weight.device):
+        with working_on(weight.device):
             return Cues(find_cues(self.labels, by_class, self._example, progress), self.class_names)
 
     @torch.no_grad()
@@ -288,7 +288,7 @@ class Explainer:
         """A new explainer that is blind to these cues, with its last layer refitted."""
         if not cues or not all(isinstance(cue, Cue) for cue in cues):
             raise ValueError("pass one or more cues from cues(), as in without(cues[0], cues[2])")
-        with full_precision(self.beta.device):
+        with working_on(self.beta.device):
             return replace(self, **mended_fields(self, cues, self.checked(self.train_set)))
 
     @property
@@ -333,7 +333,7 @@ class Explainer:
             raise ValueError(
                 f"{path} was saved from another architecture than {type(copied).__name__}"
             )
-        with full_precision(device := _device_of(net)):
+        with working_on(device := _device_of(net)):
             own: Any = explainable(copied, checked, settings["head"].get("layer"))
         if settings["head"] != head_of(own):
             raise ValueError(f"{path} needs a net with {settings['head']}, not {head_of(own)}")
@@ -353,9 +353,9 @@ class Explainer:
             "normalize": normalize and tuple(normalize),
         }
         explainer = cls(own, train_set, **stored)
-        for index in _bar(len(train_set), "Checking training images", progress):
+        for index in bar(range(len(train_set)), "Checking training images", progress):
             same_example(checked, index, explainer.fingerprints[index])
-        with full_precision(device):
+        with working_on(device):
             explainer._example(0)
         return explainer
 
@@ -446,12 +446,6 @@ class Explainer:
 def _device_of(model: Any) -> torch.device:
     parameters = model.parameters() if isinstance(model, nn.Module) else iter(())
     return next(parameters, torch.zeros(0)).device
-
-
-def _bar(count: int, description: str, shown: bool) -> Iterable[int]:
-    from tqdm import trange
-
-    return trange(count, desc=description, leave=False, disable=not shown)
 
 
 def _inner_products(rows: Tensor, vector: Tensor) -> Tensor:

@@ -85,8 +85,10 @@ class Cells:
 def _overlap(edges: Tensor, pixels: int) -> Tensor:
     """Sparse (pixels, cells): the fraction of a cell's visible part that lies in a pixel."""
     visible = edges.clamp(0, pixels)
-    cuts = torch.cat([visible, torch.arange(pixels + 1).to(edges)]).unique()
+    cuts = torch.cat([visible, torch.arange(pixels + 1, device="cpu").to(edges)]).unique()
     cuts = cuts[(visible[0] <= cuts) & (cuts <= visible[-1])]
     cell = torch.searchsorted(visible, cuts[:-1], right=True) - 1
     places, shares = torch.stack([cuts[:-1].long(), cell]), cuts.diff() / visible.diff()[cell]
-    return torch.sparse_coo_tensor(places, shares, (pixels, len(edges) - 1), check_invariants=True)
+    return torch.sparse_coo_tensor(
+        places, shares, (pixels, len(edges) - 1), device="cpu", check_invariants=True
+    )

@@ -50,10 +50,10 @@ def strongest_match(
     """`inside` weighs the test image's locations. `facts` are β, influence and share, on those."""
     (train, image, label, _), (beta, influence, image_share) = example, facts
     kernel = train.terms.kernel(test.terms) if exact else train.terms.raw_kernel(test.terms)
-    kernel = (kernel if inside is None else kernel * inside).cpu()
+    kernel = (kernel if inside is None else kernel.mul_(inside)).cpu()  # in place: it can be large
     # Eq. 4 has other units than the score, so it gives only proportions.
-    gamma = kernel * (beta if exact else influence / (float(kernel.sum()) or 1))
-    group = strongest_group(gamma / influence, train.cells.unit_boxes, test.cells.unit_boxes)
+    fractions = kernel.mul_(beta / influence if exact else 1 / (float(kernel.sum()) or 1))
+    group = strongest_group(fractions, train.cells.unit_boxes, test.cells.unit_boxes)
     return Match(
         index=index,
         label=label,
@@ -64,7 +64,7 @@ def strongest_match(
         pair=group.pair,
         image=image,
         grids=train.cells.grids,
-        totals=Heatmaps(gamma.sum(1), gamma.sum(0)),
+        totals=Heatmaps(influence * fractions.sum(1), influence * fractions.sum(0)),
         cells=train.cells,
     )
 

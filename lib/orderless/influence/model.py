@@ -1,12 +1,16 @@
 """What a model must offer to be explained: where its locations lie, their terms, its last layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
+from orderless.alpha.locations import full_precision
 from orderless.alpha.probe import Edges
 from orderless.alpha.terms import Terms
+from orderless.influence.describing import blaming
 from orderless.influence.geometry import Cells
 
 
@@ -32,5 +36,14 @@ class Regions(NamedTuple):
 
 
 def regions_of(model: Model, image: Tensor) -> Regions:
-    descriptor, terms, edges = model.split(image.to(model.classifier.weight))
+    with blaming("an image", image):
+        descriptor, terms, edges = model.split(image.to(model.classifier.weight))
     return Regions(descriptor, terms, Cells(edges, image.shape[1:]))
+
+
+@contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Free of a caller's autocast, and of a default device: bookkeeping belongs on the CPU."""
+    usual = torch.get_default_device().type == "cpu"
+    with full_precision(device), nullcontext() if usual else torch.device("cpu"):
+        yield

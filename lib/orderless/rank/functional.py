@@ -32,7 +32,7 @@ def rank_pool(
         ranks = window.check_rank("k", k)
     else:
         _check_weights(batch, weights)
-        ranks = window.check_rank("ranks", weights.shape[1])
+        ranks = window.check_rank("ranks", int(weights.shape[1]))  # a tracer gives a tensor
         weights = weights.to(torch.promote_types(x.dtype, torch.float32))
     pool = operator.pool if operator.has_kernel(x, ranks) else reference.pool
     pooled = pool(batch, weights, ranks, window)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orderless.alpha.locations import Maps, Masks, full_precision
+from orderless.alpha.locations import Maps, Masks, full_precision, is_traced
 from orderless.alpha.norm import SignedSqrtNorm, unit_scale
 from orderless.alpha.pool import AlphaBase
 from orderless.alpha.sketch.fourier import convolved
@@ -71,7 +71,7 @@ class CompactAlphaPool(AlphaBase):
                 sketch = scattered(u, y, self.buckets().flatten(), self.dim, root.eps)
                 return sketch * unit_scale(sketch)
             # Compilers have no kernels for complex numbers, and FFTs none for an empty batch.
-            if not torch.compiler.is_compiling() and len(y) and self._fft_is_cheaper(y.shape[1]):
+            if not is_traced() and len(y) and self._fft_is_cheaper(y.shape[1]):
                 return convolved(u, y, self.hashes, self.dim)
             return scattered(u, y, self.buckets().flatten(), self.dim, None)
 

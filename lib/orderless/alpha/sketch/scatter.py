@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orderless.alpha.locations import full_precision
+from orderless.alpha.locations import full_precision, is_traced
 from orderless.alpha.norm import TINY, signed_root
 
 WORKSPACE = {"cpu": 2**20, "cuda": 2**24}  # entries of A to hold at once; at least one image's
@@ -19,13 +19,13 @@ def scattered(u: Tensor, y: Tensor, buckets: Tensor, dim: int, eps: float | None
     With `eps`, A goes through `signed_root` first.
     """
     # A compiler plans memory itself, and should not branch on the batch size.
-    if torch.compiler.is_compiling() or len(y) * len(buckets) <= _workspace(y):
+    if is_traced() or len(y) * len(buckets) <= _workspace(y):
         return _reference(u, y, buckets, dim, eps)
     return _InGroups.apply(u, y, buckets, dim, eps)
 
 
 def _reference(u: Tensor, y: Tensor, buckets: Tensor, dim: int, eps: float | None) -> Tensor:
-    entries = (u.mT @ y).flatten(1)
+    entries = (u.transpose(1, 2) @ y).flatten(1)
     if eps is not None:
         entries = signed_root(entries, eps)
     return y.new_zeros(y.shape[0], dim).scatter_add(1, buckets.expand_as(entries), entries)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from orderless.bars import bar
 from orderless.influence.solver.coordinates import (
     BLOCK,
     Coordinates,
@@ -62,8 +63,6 @@ def fit_dual(
     >>> torch.allclose(dual.weight, dual.beta.T @ z.double())
     True
     """
-    from tqdm import tqdm
-
     check_l2(l2)
     if descriptors.dim() != 2 or labels.shape != descriptors.shape[:1]:
         shapes = f"{tuple(descriptors.shape)} and {tuple(labels.shape)}"
@@ -74,7 +73,7 @@ def fit_dual(
     if not mean.isfinite().all():
         raise ValueError("the descriptors hold NaN or infinity")
 
-    with tqdm(desc="Fitting the last layer", unit="λ", leave=False, disable=not progress) as bar:
+    with bar(None, "Fitting the last layer", progress, unit="λ") as done:
         x = coordinates(descriptors, mean)
         unit = float(x.squared_norms.mean() + mean.square().sum()) or 1
         grid = [
@@ -86,7 +85,7 @@ def fit_dual(
             w = mean.new_zeros(x.columns, classes)
             for value in path:
                 yield (w := minimise(x, labels, value, w, ROUGH))
-                bar.update()
+                done.update()
 
         if l2 is None and like is not None:
             gaps = [x.times(w) - like for w in descend(x, labels, grid)]

@@ -4,9 +4,9 @@ import shutil
 import tempfile
 import zlib
 from pathlib import Path
-from tarfile import TarError
-from typing import Any
 from zipfile import BadZipFile
+
+from backports import tarfile  # Python's own has no safe filter before 3.11.4
 
 
 class DataError(RuntimeError):
@@ -62,16 +62,15 @@ def downloaded_folder(
     archive = folder.with_name(url.rpartition("/")[2])
     unchecked = checksum is None and not archive.exists()
     download(url, checksum, archive)
-    safely: dict[str, Any] = {} if archive.suffix == ".zip" else {"filter": "data"}
     try:
         with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             if not folder.is_dir():
-                shutil.unpack_archive(archive, Path(scratch, "all"), **safely)
+                _unpack(archive, Path(scratch, "all"))
                 unpacked = Path(scratch, "all", inside or folder.name)
                 if photos and (found := len(list(unpacked.rglob("[!.]*.jpg")))) != photos:
                     raise OSError(f"it holds {found:,} photos, not {photos:,}")
                 unpacked.rename(folder)
-    except (OSError, EOFError, BadZipFile, TarError, zlib.error) as error:
+    except (OSError, EOFError, BadZipFile, tarfile.TarError, zlib.error) as error:
         if unchecked:  # an error page, perhaps, which would be taken for the archive ever after
             archive.unlink(missing_ok=True)
         raise DataError(
@@ -79,3 +78,11 @@ def downloaded_folder(
             'or set ORDERLESS_DATA to a folder that can be written, or use profile="quick".'
         ) from error
     return folder
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    if archive.suffix == ".zip":
+        shutil.unpack_archive(archive, folder)
+    else:
+        with tarfile.open(archive) as opened:
+            opened.extractall(folder, filter="data")

@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from tqdm import tqdm
+from orderless.bars import bar
 
-# tqdm starts each redraw with a carriage return.
-PROGRESS_LINE = re.compile(r"\r[^\r\n]*\n?")
+# tqdm starts each redraw with a carriage return, and ends with one after wiping its line.
+PROGRESS_LINE = re.compile(r"\r[^\r\n]*(?=\r)|\r[^\r\n]*\]\s*\n|\r|\x1b\[A")
 
 
-def progress(iterable: Any = None, *, description: str, **options: Any) -> tqdm:
+def progress(iterable: Any = None, *, description: str, **options: Any) -> Any:
     """A text bar: papermill can forward text, but not a widget."""
-    return tqdm(iterable, desc=description, leave=False, mininterval=1, miniters=0, **options)
+    return bar(iterable, description, mininterval=1, miniters=0, **options)

@@ -15,6 +15,7 @@ import jupytext
 import nbformat
 import papermill
 from nbformat import NotebookNode
+from traitlets.config import Config
 
 from orderless.atomic import replacing
 from orderless.lab.paths import root
@@ -37,6 +38,7 @@ def execute(source: Path, profile: str) -> None:
         {"profile": profile},
         cwd=source.parent,
         progress_bar=False,
+        config=Config(KernelManager={"transport_encryption": "auto"}),
         stdout_file=sys.stdout,
         stderr_file=sys.stderr,
     )

@@ -1,6 +1,7 @@
 """Launch the numba kernels on `torch.get_num_threads()` threads."""
 
 import math
+import pickle
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import chain
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba.core.registry import cpu_target
 from torch import Tensor
 
 from orderless.rank.kernels.cpu import passes
@@ -19,6 +21,8 @@ from orderless.rank.window import Window
 CHUNK_ELEMENTS = 2**18  # less work than this is not worth waking a thread for
 PADDED_TILE_PIXELS = 2**20  # larger tiles hold only the channels that exist
 WIDE_TILE_ELEMENTS = 2**18  # a megabyte of floats, as much as a core's cache holds
+_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
+CONVERTS_HALF = not _triple.startswith("x86") or "+f16c" in _features  # else LLVM would abort
 STORED_AS = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
 
 
@@ -31,6 +35,10 @@ def forward(
     window: Window,
     channels_last: bool,
 ) -> None:
+    if x.dtype == torch.float16 and not CONVERTS_HALF:
+        forward(x.float(), weights, wide := out.float(), taps, ranks, window, channels_last)
+        out.copy_(wide)
+        return
     arguments = *map(_flat, (x, weights, out, taps)), (0,) * ranks
     _run(passes.forward, arguments, x, window, channels_last)
 
@@ -44,6 +52,11 @@ def backward(
     window: Window,
     channels_last: bool,
 ) -> Tensor | None:
+    if grad.dtype == torch.float16 and not CONVERTS_HALF:
+        saved, wide = None if x is None else x.float(), grad_x.float()
+        by_weight = backward(grad.float(), taps, saved, weights, wide, window, channels_last)
+        grad_x.copy_(wide)
+        return by_weight
     batch, channels, ranks = taps.shape[:3]
     sums = np.zeros(0 if x is None else batch * ranks * channels)
     arguments = *map(_flat, (grad, taps, x, weights, grad_x)), sums, (0,) * ranks
@@ -81,7 +94,11 @@ def _run(
             )
             kernel(*arguments, work.numbers, *memory, start, min(start + work.step, work.jobs))
 
-    run_on_threads(claim_jobs, threads if work.jobs > work.step else 1)
+    try:
+        run_on_threads(claim_jobs, threads if work.jobs > work.step else 1)
+    except (EOFError, pickle.UnpicklingError) as error:
+        place = passes.forward.stats.cache_path
+        raise RuntimeError(f"numba's kernel cache is damaged; delete the folder {place}") from error
 
 
 class _Work(NamedTuple):

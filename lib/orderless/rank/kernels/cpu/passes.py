@@ -9,11 +9,11 @@ and numba compiles, and caches, one unrolled kernel for each. `numbers` is one f
 numba takes far faster than nested ones: a `Plan`, `Window.axes`, and the `Plan` of `grad_x`.
 """
 
+from functools import partial
 from math import inf
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from orderless.rank.kernels.cpu.simd import (
     LANES,
@@ -29,6 +29,7 @@ from orderless.rank.kernels.cpu.simd import (
 )
 from orderless.rank.kernels.cpu.tiles import (
     Plan,
+    cached,
     fetch,
     helper,
     inline,
@@ -39,7 +40,7 @@ from orderless.rank.kernels.cpu.tiles import (
     write_tile,
 )
 
-kernel = njit(nogil=True, cache=True, error_model="numpy")
+kernel = partial(cached, nogil=True)
 TAPS_LEAD = 4096  # entries between the kernel's place in `taps` and what it prefetches
 LONGEST_RUN = 256  # windows whose weight gradients may be summed in float32
 

@@ -20,7 +20,15 @@ from orderless.rank.kernels.cpu.simd import (
     transpose,
 )
 
-helper = njit(cache=True, error_model="numpy")
+
+def cached(function: Any, **options: Any) -> Any:
+    try:
+        return njit(cache=True, error_model="numpy", **options)(function)
+    except RuntimeError:  # neither the install nor the home can be written
+        return njit(error_model="numpy", **options)(function)
+
+
+helper = cached
 inline = njit(forceinline=True, error_model="numpy")
 SQUARE = (0,) * LANES
 MOST_FETCHED = 5  # vectors for each window
