@@ -492,7 +492,9 @@ def explanation(device: torch.device, descriptor: str) -> list[Row]:
             explainer.net.features(image[None].to(device))
 
     return raced(
-        {"six passes": passes, "explain": lambda: explainer.explain(image)}, device, 3 * SECONDS
+        {"six passes": passes, "explain": lambda: explainer.explain(image).matches},
+        device,
+        3 * SECONDS,
     )
 
 
@@ -643,7 +645,7 @@ def explainer_growth(device: torch.device, count: int, dim: int) -> list[Row]:
         fit = partial(Explainer.fit, net, images, l2=1e-5, progress=False)
         seconds = milliseconds(lambda: made.append(fit()), device) / 1000
         assert made[0].converged
-        explain = {"explain": partial(made[0].explain, images[count][0])}
+        explain = {"explain": lambda: made[0].explain(images[count][0]).matches}
         ms = benchmark.interleaved(explain, device, 10, 1)["explain"]["ms"]
         on_gpu = {"GPU (GiB)": torch.cuda.max_memory_allocated(device) / 2**30} if ON_GPU else {}
         return {"fit (s)": seconds, "explain (ms)": ms, **on_gpu}

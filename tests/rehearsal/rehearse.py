@@ -77,7 +77,7 @@ def main(names):
         sys.exit(f"no notebook starts with {' or '.join(names)}")
     for source in sources:
         print(f"== {source.stem}", flush=True)
-        if source.stem == "12_faithfulness":  # it asks for 20 classes, which would slow the others
+        if source.stem == "12_faithfulness":  # from here on 20 classes, which would slow the others
             miniature.cub(STAGE / "data", classes=20)
         run_script(source, {"profile": "paper"})
     print(f"== {len(sources)} notebooks ran to their end")

@@ -26,6 +26,9 @@ def labelled_entries(folder: Path, table: Path) -> tuple[list[Entry], dict[str, 
         for n, row in rows.items()
         if _key(row[file_column]) in known or is_photo(row[file_column])
     )
+    # A first row may name its file wrongly, but it still follows the headings.
+    titles = [n for n in rows if n < first and HEADINGS["class"] & {*map(str.casefold, rows[n])}]
+    first = titles[-1] + 1 if titles else first
     above, rows = (
         [r for n, r in rows.items() if n < first],
         {n: r for n, r in rows.items() if n >= first},

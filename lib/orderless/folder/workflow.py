@@ -22,6 +22,7 @@ from orderless.influence.audit import held_out_logits, near_duplicates, wrong_la
 BACKBONE = "convnext_tiny.fb_in22k"
 ALPHAS = (1.0, 1.5, 2.0, 2.5, 3.0)
 TRIAL_PHOTOS = 600  # about as many training photos choose α
+MANY_PHOTOS = 2000  # beyond that they choose λ too, which would take most of the time
 Folder = str | os.PathLike
 
 
@@ -55,12 +56,13 @@ def examine(
     )
     found = survey(folder, place, size, labels=labels, progress=progress)
 
-    trial_labels, trials = _try_alphas(trial_net, found.train, progress)
+    trial_labels, trials, l2s = _try_alphas(trial_net, found.train, progress)
     alpha = min(ALPHAS, key=lambda each: float(F.cross_entropy(trials[each], trial_labels)))
     net = AlphaNet(
         trial_net.backbone, trial_net.channels, len(found.train.class_names), alpha=alpha, **options
     )
-    explainer = frozen = Explainer.fit(net.to(device), found.train, progress=progress)
+    l2 = l2s[alpha] if len(found.train) > MANY_PHOTOS else None
+    explainer = frozen = Explainer.fit(net.to(device), found.train, l2=l2, progress=progress)
     if tune is not None:
         explainer = Explainer.fit(
             tune(copy.deepcopy(frozen.net), found.train), found.train, progress=progress
@@ -97,8 +99,8 @@ def examine(
 
 def _try_alphas(
     net: AlphaNet, photos: PhotoSet, progress: bool
-) -> tuple[Tensor, dict[float, Tensor]]:
-    """Some training photos' labels, and their cross-validated logits at each α, from one pass."""
+) -> tuple[Tensor, dict[float, Tensor], dict[float, float]]:
+    """Some training photos' labels, and at each α their cross-validated logits and λ."""
     classes = range(len(photos.class_names))
     order = torch.randperm(len(photos), generator=torch.Generator().manual_seed(0))
     each = max(3, TRIAL_PHOTOS // len(classes))
@@ -118,11 +120,9 @@ def _try_alphas(
         device=device,
         progress=progress and "Trying each α",
     )
-    logits = [
-        held_out_logits(own, labels, fit_dual(own, labels).l2)
-        for own in z.transpose(0, 1).contiguous()
-    ]
-    return labels, dict(zip(ALPHAS, logits, strict=True))
+    by_alpha = dict(zip(ALPHAS, z.transpose(0, 1).contiguous(), strict=True))
+    l2s = {alpha: fit_dual(own, labels).l2 for alpha, own in by_alpha.items()}
+    return labels, {a: held_out_logits(own, labels, l2s[a]) for a, own in by_alpha.items()}, l2s
 
 
 def _cue_numbers(ignore: Any) -> list[int]:

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from orderless.alpha import AlphaNet
 from orderless.alpha.locations import full_precision
@@ -25,7 +25,8 @@ class Parts:
         _check_masks(masks, image)
         if net.training:
             raise ValueError("the net is in training mode; call its eval() first")
-        if isinstance(net.norm, nn.BatchNorm1d) and net.norm.running_mean.any():  # type: ignore[union-attr]
+        means = getattr(getattr(net, "norm", None), "running_mean", None)
+        if means is not None and means.any():
             raise ValueError(
                 "a batch-norm head shifts the descriptor, which no part accounts for; "
                 "pass explainer.net, in which the shift is part of the bias"
