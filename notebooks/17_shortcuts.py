@@ -14,7 +14,9 @@
 # both, test them on planted marks, and look at real sets. Then we test three checks of the data
 # itself: near-duplicates, wrong labels and unfamiliar photos.
 #
-# In short: SUMMARY
+# In short: a planted mark is nearly always among the first cues. Taking it away removes most of the
+# false decisions that it caused, at no cost in clean accuracy, but fewer than training on clean
+# photos does. [The targets](#The-targets) at the end say which goals are met.
 #
 # With the stored results the tables redraw in seconds, and the photo figures take a few minutes and
 # need the data sets. Measuring everything again takes about 40 minutes on one core.
