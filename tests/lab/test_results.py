@@ -59,7 +59,7 @@ def test_committed_results_open_and_come_from_real_data():
     for path in COMMITTED.rglob("*.jsonl"):
         configs = [each["config"] for each in results.read_file(path)]
         assert configs, path
-        if path.parent.name != "14_speed":  # which times random tensors
+        if path.parent.name != "14_speed" and path.stem != "scale":  # they time random tensors
             setups = [each.get("setup", each.get("task", each)) for each in configs]
             if {setup["data"] for setup in setups} & quick_data:
                 synthetic.add(path.relative_to(COMMITTED).as_posix())

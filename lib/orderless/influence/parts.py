@@ -48,7 +48,7 @@ def part_matrix(test: Parts, train: Parts, *, exact: bool = True) -> Tensor:
     If both sets of masks cover their image once, it sums to the descriptors' inner product; times a
     training image's β, that is its influence. `exact=False` gives the kernel of the paper's Eq. 5.
 
-    >>> net = AlphaNet(nn.Conv2d(3, 8, 4, stride=4), 8, num_classes=2).eval()
+    >>> net = AlphaNet(torch.nn.Conv2d(3, 8, 4, stride=4), 8, num_classes=2).eval()
     >>> left = (torch.arange(32) < 10).expand(32, 32)
     >>> a, b = (Parts(net, torch.rand(3, 32, 32), torch.stack([left, ~left])) for _ in range(2))
     >>> torch.allclose(part_matrix(a, b).sum(), a.descriptor @ b.descriptor)
