@@ -15,8 +15,8 @@
 # itself: near-duplicates, wrong labels and unfamiliar photos.
 #
 # In short: a planted mark is nearly always among the first cues. Taking it away removes most of the
-# false decisions that it caused, at no cost in clean accuracy, but fewer than training on clean
-# photos does. [The targets](#The-targets) at the end say which goals are met.
+# false decisions that it caused, but fewer than training on clean photos does, and for a class
+# token it costs accuracy. [The targets](#The-targets) at the end say which goals are met.
 #
 # With the stored results the tables redraw in seconds, and the photo figures take a few minutes and
 # need the data sets. Measuring everything again takes about 40 minutes on one core.
@@ -334,7 +334,10 @@ credits = " ".join(f"{task.describe()}." for task in REAL.values())
 show_figure(study, real_figure, "shortcuts_real", f"{credits} {FOOTER}", photo=True)
 
 # %% [markdown]
-# REALSETS
+# With the `standard` profile, the aircraft's first cue is a true shortcut: one airline's tail,
+# which says nothing of the 767-400's shape. The birds lean on plumage, and very slightly on the
+# water under an albatross. Actions and scenes show nothing suspect. Empty sky can rank high with
+# next to none of the evidence, so read the shares too.
 #
 # ## Near-duplicates
 #
