@@ -58,6 +58,16 @@ def test_cross_validation_regularises_noise_more_and_ignores_units():
     assert fit_dual(10 * z, labels).l2 == pytest.approx(100 * chosen)
 
 
+def test_among_replaces_the_range_in_any_order():
+    z, labels = problem(90, 60, 3)
+    usual = fit_dual(z, labels).l2
+    assert fit_dual(z, labels, among=[2 * usual, 30, 3]).l2 == 2 * usual
+    assert fit_dual(z, labels[torch.randperm(90)], among=[3e-7, 3]).l2 == 3
+    for bad in ([], [1e-3, 0]):
+        with pytest.raises(ValueError, match="must list positive numbers"):
+            fit_dual(z, labels, among=bad)
+
+
 @pytest.mark.parametrize("labels", [[0, 1], [0, 0, 0, 1], [0, 0, 1, 1, 2]])
 def test_tiny_classes(labels):
     z, labels = torch.eye(len(labels)), torch.tensor(labels)

@@ -264,7 +264,8 @@ class Explainer:
     ) -> Tensor:
         """γ for one training image: (its locations, the test image's), by scale then row-major.
 
-        It sums to `influence[index]`. With `exact=False` it is the paper's Eq. 4, which does not.
+        It sums to `influence[index]`. With `exact=False` it is the paper's Eq. 4, which does so
+        only if the last layer sits directly on the full pool.
         """
         if not -len(self.beta) <= index < len(self.beta):
             raise IndexError(f"index={index}, but there are {len(self.beta)} training images")

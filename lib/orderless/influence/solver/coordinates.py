@@ -22,16 +22,18 @@ class Rotated:
 
     def __init__(self, x: Tensor) -> None:
         self.x, self.squares, self.columns = x, x.square(), x.shape[1]
+        self.single = x.float()  # for `rough` products
         self.squared_norms = self.squares[:, :-1].sum(1)
 
     def __getitem__(self, rows: Tensor) -> "Rotated":
         return Rotated(self.x[rows])
 
     def times(self, w: Tensor, rough: bool = False) -> Tensor:
-        return self.x @ w
+        return (self.single @ w.float()).double() if rough else self.x @ w
 
     def transposed_times(self, r: Tensor, rough: bool = False) -> Tensor:
-        return self.x.T @ r
+        # Transposed, which is the faster way round.
+        return (r.T.float() @ self.single if rough else r.T @ self.x).T.double()
 
     def preconditioner(self, weights: Tensor, penalty: Tensor) -> Preconditioner:
         """About the inverse of xᵀ diag(weights) x + diag(penalty), for two column vectors."""
@@ -120,7 +122,7 @@ def coordinates(z: Tensor, mean: Tensor) -> Coordinates:
 
 def working_bytes(count: int, size: int) -> int:
     """About what the solver needs beside descriptors (count, size), with one fold's copy."""
-    return 8 * 4 * count * min(count, size) if _is_rotated(count, size) else 4 * count * size
+    return 8 * 5 * count * min(count, size) if _is_rotated(count, size) else 4 * count * size
 
 
 def _is_rotated(count: int, size: int) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from orderless.influence.solver.newton import minimise, residuals
 
 FOLDS = 5
 ROUGH, EXACT = 1e-1, 1e-6  # the solver's tolerance on the way down in λ, and at the end
+TURNED = 1.01  # a held-out loss this many times the best ends the search for λ
 CONVERGED = 1e-3  # how far the rebuilt logits may lie from the solver's
 
 
@@ -51,12 +52,15 @@ def fit_dual(
     l2: float | None = None,
     progress: bool = False,
     like: Tensor | None = None,
+    among: Sequence[float] | None = None,
 ) -> DualClassifier:
     """Minimise mean cross-entropy + l2/2 ‖W‖², with a free bias, on descriptors (N, M).
 
     `l2=None` takes the λ with the least five-fold cross-validated loss, among 1e-2 … 1e-7 times
-    the descriptors' mean squared norm. scikit-learn's C is 1/(λN), or 2/(λN) for two classes.
+    the descriptors' mean squared norm, stopping once that loss has risen by a hundredth.
+    scikit-learn's C is 1/(λN), or 2/(λN) for two classes.
     With `like` (N, classes), it takes the λ from 1 down whose logits come closest to those.
+    `among` lists the λ to choose from, in place of either range.
 
     >>> z, labels = torch.randn(30, 5), torch.arange(30) % 3
     >>> dual = fit_dual(z, labels, l2=1e-3)
@@ -64,6 +68,8 @@ def fit_dual(
     True
     """
     check_l2(l2)
+    if among is not None and not (len(among) and all(0 < each < math.inf for each in among)):
+        raise ValueError(f"among={among!r} must list positive numbers")
     if descriptors.dim() != 2 or labels.shape != descriptors.shape[:1]:
         shapes = f"{tuple(descriptors.shape)} and {tuple(labels.shape)}"
         raise ValueError(f"expected descriptors (N, M) and labels (N,), but got {shapes}")
@@ -80,26 +86,24 @@ def fit_dual(
             float(f"1e{round(math.log10(unit)) - power}")
             for power in range(2 if like is None else 0, 8)
         ]
+        grid = grid if among is None else sorted(map(float, among), reverse=True)
+        start = mean.new_zeros(x.columns, classes)
 
-        def descend(x: Coordinates, labels: Tensor, path: list[float]) -> Iterator[Tensor]:
-            w = mean.new_zeros(x.columns, classes)
+        def descend(path: list[float]) -> Iterator[Tensor]:
+            w = start
             for value in path:
                 yield (w := minimise(x, labels, value, w, ROUGH))
                 done.update()
 
         if l2 is None and like is not None:
-            gaps = [x.times(w) - like for w in descend(x, labels, grid)]
+            gaps = [x.times(w) - like for w in descend(grid)]
             l2 = grid[int(torch.stack([(gap - gap.mean(0)).var(1).sum() for gap in gaps]).argmin())]
         if l2 is None:
-            losses = mean.new_zeros(len(grid))
-            for held in folds(labels):
-                logits = map(x[held].times, descend(x[~held], labels[~held], grid))
-                each = [F.cross_entropy(own, labels[held], reduction="sum") for own in logits]
-                losses += torch.stack(each)
-            l2 = grid[int(losses.argmin())] if losses.any() else grid[len(grid) // 2]
+            losses = _held_out_losses(x, labels, grid, start, done.update)
+            l2 = grid[losses.index(min(losses))] if any(losses) else grid[len(grid) // 2]
         # Where products are dear, going straight to the end takes a third fewer of them.
         above = [value for value in grid if value > l2 and isinstance(x, Rotated)]
-        *_, rough = descend(x, labels, [*above, l2])
+        *_, rough = descend([*above, l2])
         w = minimise(x, labels, l2, rough, EXACT)
     return _rebuilt(descriptors, mean, labels, x.times(w), w[-1], float(l2))
 
@@ -135,6 +139,24 @@ def folds(labels: Tensor) -> list[Tensor]:
     fold = shuffled[labels[shuffled].argsort(stable=True)].argsort() % FOLDS
     spare = labels.bincount()[labels] > 1
     return [held for number in range(FOLDS) if (held := spare & (fold == number)).any()]
+
+
+def _held_out_losses(
+    x: Coordinates, labels: Tensor, grid: list[float], start: Tensor, tick: Callable[[], object]
+) -> list[float]:
+    """Down the grid until the loss has clearly turned, since the smallest λ cost the most."""
+    masks, losses = folds(labels), list[float]()
+    fits = [start] * len(masks)
+    for l2 in grid:
+        loss = 0.0
+        for number, held in enumerate(masks):
+            fits[number] = w = minimise(x[~held], labels[~held], l2, fits[number], ROUGH)
+            loss += float(F.cross_entropy(x[held].times(w), labels[held], reduction="sum"))
+            tick()
+        losses.append(loss)
+        if loss > TURNED * min(losses):
+            break
+    return losses
 
 
 def _rebuilt(
