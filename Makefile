@@ -9,13 +9,13 @@ BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 RUN := $(if $(VENV),$(VENV)/$(BIN)/python,$(PYTHON)) -m
 SETUP := $(if $(VENV),$(VENV)/.installed)
 
-.PHONY: run report test figures lab bench rehearse test-browser
+.PHONY: run report test figures lab bench gpu-check rehearse test-browser
 
 run: $(SETUP)
 	$(RUN) orderless.lab.tools.execute --profile "$(PROFILE)" $(NB)
 
 # Paths reach the shell through the environment, so that any character in them stays text.
-REPORT_TEXTS := FOLDER OUTPUT LABELS UNLABELLED IGNORE BACKBONE
+REPORT_TEXTS := FOLDER OUTPUT LABELS UNLABELLED IGNORE BACKBONE SIZE DEVICE
 unexport $(REPORT_TEXTS)
 $(foreach name,$(REPORT_TEXTS),$(eval report: export REPORT_$(name) := $$(value $(name))))
 report: $(SETUP)
@@ -23,10 +23,7 @@ report: $(SETUP)
 	{ echo "usage: make report FOLDER=photos OUTPUT=results" >&2; exit 2; }
 	@set -e; work=$$(mktemp -d); trap 'rm -r "$$work"' EXIT; out=$$REPORT_OUTPUT; \
 	case $$out in "~/"*) out=$$HOME/$${out#"~/"};; esac; \
-	$(RUN) papermill notebooks/13_your_images.ipynb "$$work/report.ipynb" \
-	    -r folder "$$REPORT_FOLDER" -r output "$$out" -r labels "$$REPORT_LABELS" \
-	    -r unlabelled "$$REPORT_UNLABELLED" -r ignore "$$REPORT_IGNORE" \
-	    -r backbone "$$REPORT_BACKBONE" $(if $(SIZE),-p size $(SIZE)) -p device $(DEVICE); \
+	REPORT_OUTPUT=$$out $(RUN) orderless.lab.tools.report "$$work/report.ipynb"; \
 	$(RUN) nbconvert "$$work/report.ipynb" --to html --no-input --output-dir="$$out" \
 	    --TagRemovePreprocessor.remove_cell_tags=not-in-report \
 	    --ClearMetadataPreprocessor.enabled=True --HTMLExporter.mathjax_url= --HTMLExporter.require_js_url=
@@ -56,6 +53,10 @@ lab: $(SETUP)
 bench: $(SETUP)
 	MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=1000000000 \
 	$(RUN) orderless.lab.script notebooks/14_speed.py retrain=True device=$(DEVICE)
+
+# With VENV=, the package need not be installed.
+gpu-check: $(SETUP)
+	PYTHONPATH="$(CURDIR)/lib$${PYTHONPATH:+:$$PYTHONPATH}" $(RUN) orderless.lab.tools.gpu_check
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "orderless needs Python 3.11 or later: set PYTHON=")'

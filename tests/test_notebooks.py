@@ -102,9 +102,9 @@ def test_make_report_leaves_one_page_in_which_names_stay_text(tmp_path):
         )
     settings = ["VENV=", f"PYTHON={sys.executable}", "SIZE=32", "BACKBONE=resnet18.a1_in1k"]
     command = ["make", "report", *settings, f"FOLDER={photos}", "OUTPUT=~/results $x"]
-    subprocess.run(
-        command, cwd=ROOT, check=True, env=os.environ | {"HOME": str(tmp_path), "HF_HOME": HF_HOME}
-    )
+    variables = os.environ | {"HOME": str(tmp_path), "HF_HOME": HF_HOME}
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0 and "encryption" not in done.stderr, done.stderr
     page = (tmp_path / "results $x/report.html").read_text("utf-8")
     body = page.partition("<body")[2]
     assert "&lt;b&gt;$a$" in body and "犬 &amp; co" in body and names[0] not in body

@@ -25,6 +25,7 @@ from orderless.lab.show.progress import PROGRESS_LINE
 WIDGET = "application/vnd.jupyter.widget-view+json"
 # Without the blank lines, jupytext sees a conflict and refuses a notebook newer than its script.
 KEPT = ("tags", "lines_to_next_cell")
+ENCRYPTED = Config(KernelManager={"transport_encryption": "auto"})
 
 
 def execute(source: Path, profile: str) -> None:
@@ -38,7 +39,7 @@ def execute(source: Path, profile: str) -> None:
         {"profile": profile},
         cwd=source.parent,
         progress_bar=False,
-        config=Config(KernelManager={"transport_encryption": "auto"}),
+        config=ENCRYPTED,
         stdout_file=sys.stdout,
         stderr_file=sys.stderr,
     )
