@@ -84,11 +84,9 @@ def test_notebooks_use_public_names_or_lab():
         assert {each.name for each in node.names} <= public
 
 
-@pytest.mark.parametrize(
-    "page", ["docs/alpha.md", "docs/influence.md", "docs/your-model.md", "docs/shortcuts.md"]
-)
+@pytest.mark.parametrize("page", ["alpha", "influence", "your-model", "shortcuts", "timm"])
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
-    text = (Path(__file__).parents[1] / page).read_text("utf-8")
+    text = (Path(__file__).parents[1] / f"docs/{page}.md").read_text("utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
     monkeypatch.chdir(tmp_path)

@@ -1,7 +1,7 @@
 """k-th max, sorted and α-pooling for PyTorch, with explanations by influence matching."""
 
 from orderless import functional
-from orderless.alpha import AlphaNet, AlphaPool, CompactAlphaPool, SignedSqrtNorm
+from orderless.alpha import AlphaNet, AlphaPool, CompactAlphaPool, GlobalSortedPool, SignedSqrtNorm
 from orderless.influence import Explainer
 from orderless.optim import param_groups
 from orderless.rank import (
@@ -19,6 +19,7 @@ __all__ = [
     "AlphaPool",
     "CompactAlphaPool",
     "Explainer",
+    "GlobalSortedPool",
     "KthMaxPool1d",
     "KthMaxPool2d",
     "KthMaxPool3d",

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from orderless.alpha.global_sorted import GlobalSortedPool
 from orderless.alpha.pool import AlphaBase
 from orderless.rank.modules import SortedPool
 
@@ -22,7 +23,8 @@ def param_groups(model: nn.Module, *, lr: float, weight_decay: float) -> list[di
     >>> [group["weight_decay"] for group in optimiser.param_groups]
     [0.0005, 0.0]
     """
-    logits = [module.logits for module in model.modules() if isinstance(module, SortedPool)]
+    mixes = [each for each in model.modules() if isinstance(each, SortedPool | GlobalSortedPool)]
+    logits = [mix.logits for mix in mixes]
     pools = [module for module in model.modules() if isinstance(module, AlphaBase)]
     alphas = [pool.alpha for pool in pools if isinstance(pool.alpha, nn.Parameter)]
     special = {id(parameter) for parameter in [*logits, *alphas]}

@@ -3,6 +3,7 @@
 import sys
 
 from orderless.alpha.backbone import TimmBackbone
+from orderless.alpha.global_sorted import GlobalSortedPool
 from orderless.alpha.locations import local_features
 from orderless.alpha.net import AlphaNet
 from orderless.alpha.norm import SignedSqrtNorm
@@ -17,6 +18,7 @@ __all__ = [
     "AlphaNet",
     "AlphaPool",
     "CompactAlphaPool",
+    "GlobalSortedPool",
     "MeanPool",
     "SignedSqrtNorm",
     "Terms",
