@@ -653,7 +653,7 @@ show_table(study, photo_table.rename_axis("training photos"), "faithfulness_phot
 
 # %%
 def judged(wanted: str, measured: str, met: bool) -> dict[str, str]:
-    return {"target": wanted, "measured": measured, "result": "met" if met else "missed"}
+    return {"target": wanted, "measured": measured, "result": study.judge(met)}
 
 
 def not_below(lead: Estimate) -> dict[str, str]:

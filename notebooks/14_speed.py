@@ -67,7 +67,13 @@ from orderless.lab.runs.training import Job, Row
 from orderless.lab.show import style
 from orderless.lab.show.display import say, show_figure, show_table
 from orderless.lab.tools import benchmark
-from orderless.lab.tools.benchmark import Call, kept_megabytes, milliseconds, peak_megabytes
+from orderless.lab.tools.benchmark import (
+    Call,
+    both_ways,
+    kept_megabytes,
+    milliseconds,
+    peak_megabytes,
+)
 
 cores = torch.get_num_threads() if threads is None else threads
 study = Study("14_speed", profile, device, retrain, threads=cores)
@@ -122,12 +128,6 @@ def raced(cases: dict[str, Call], device: torch.device, seconds: float = SECONDS
     times = benchmark.interleaved(cases, device, ROUNDS, seconds)
     peaks = {name: round(peak_megabytes(call, device), 2) for name, call in cases.items()}
     return [{"method": name, **times[name], "peak": peaks[name]} for name in cases]
-
-
-def both_ways(layer: Callable[[Tensor], Tensor], x: Tensor, *learned: Tensor) -> Call:
-    """Forward, and backward to the input and to whatever is learned."""
-    grad = torch.randn_like(layer(x.requires_grad_()))
-    return lambda: torch.autograd.grad(layer(x), [x, *learned], grad)
 
 
 def sized(quick: Any, real: Any) -> Any:
@@ -711,7 +711,7 @@ def target(name: str, values: Any, most: float = math.inf, least: float = -math.
     targets[name] = {
         "target": f"at most {most:g}" if most < math.inf else f"at least {least:g}",
         "measured": " to ".join(dict.fromkeys(f"{each:.3g}" for each in (low, high))),
-        "result": "met" if least <= low and high <= most else "missed",
+        "result": study.judge(least <= low and high <= most),
     }
 
 
@@ -753,11 +753,15 @@ target("first pooling call: seconds", starts.ms["first call"] / 1000, 1.5)
 show_table(study, pd.DataFrame(targets).T.rename_axis(MACHINE), "speed_targets")
 
 # %%
-anywhere = committed_runs(study.name, "large_input")
-if not gpu and "cuda" not in {*anywhere.get("on", [])}:
+checked = committed_runs(study.name, "gpu_check")
+if len(checked):
+    say("`make gpu-check` measured these. A ratio is to the first operator of its case.")
+    show_table(study, checked.set_index(["machine", "case", "method"])[["ms", "ratio"]])
+elif "cuda" not in {*large.on, *committed_runs(study.name, "large_input").get("on", [])}:
     say(
         "**No GPU has been measured.** There the same targets hold, but for 10 in place of 15, and "
-        "forward should reach 75% of a copy's bandwidth. `make bench` on a GPU fills them in."
+        "forward should reach 75% of a copy's bandwidth. On a GPU, `make gpu-check` times the "
+        "operators, and `make bench` fills in every target."
     )
 
 # %% [markdown]

@@ -562,7 +562,7 @@ seconds = measured("costs", MODELS, time_both).set_index("head")[["fit", "cues"]
 
 # %%
 def judged(shown: str, met: bool) -> str:
-    return f"{shown}: {'met' if met else 'missed'}"
+    return f"{shown}: {study.judge(met)}"
 
 
 def against_targets(head: str) -> dict[str, str]:

@@ -23,11 +23,17 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each
 
 def milliseconds(call: Call, device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
-    synchronize()
+    synchronize(device)
     start = time.perf_counter()
     call()
-    synchronize()
+    synchronize(device)
     return 1000 * (time.perf_counter() - start)
+
+
+def both_ways(layer: Callable[[Tensor], Tensor], x: Tensor, *learned: Tensor) -> Call:
+    """Forward, and backward to the input and to whatever is learned."""
+    grad = torch.randn_like(layer(x.requires_grad_()))
+    return lambda: torch.autograd.grad(layer(x), [x, *learned], grad)
 
 
 def interleaved(

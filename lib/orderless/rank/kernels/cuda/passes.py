@@ -172,7 +172,9 @@ def input_gradient(
     outputs = total.to(INDEX) // depth // height // width * out_depth * out_height * out_width
 
     result = _widen(tl.zeros([BLOCK], grad.dtype.element_ty))
-    for step in tl.range(COVERS, loop_unroll_factor=COVERS if COVERS <= 9 else 1):
+    # Unrolled, many loads take Triton minutes to compile.
+    FEW: tl.constexpr = COVERS * RANKS <= 16
+    for step in tl.range(COVERS, loop_unroll_factor=COVERS if FEW else 1):
         od, tap_d, covers_d = _covering(d, step // (ROWS * COLUMNS), out_depth, WINDOW, 0)
         oh, tap_h, covers_h = _covering(h, step // COLUMNS % ROWS, out_height, WINDOW, 1)
         ow, tap_w, covers_w = _covering(w, step % COLUMNS, out_width, WINDOW, 2)
@@ -180,7 +182,7 @@ def input_gradient(
         at = (((outer * out_depth + od) * out_height + oh) * out_width + ow) * inner + lane
         tap = (tap_d * WINDOW[1] + tap_h) * WINDOW[2] + tap_w
         incoming = _widen(tl.load(grad + at, covers, other=0))
-        for rank in tl.static_range(RANKS):
+        for rank in tl.range(RANKS, loop_unroll_factor=RANKS if RANKS <= 4 else 1):
             chosen = covers & (tl.load(taps + at + rank * outputs, covers, other=0) == tap)
             share = incoming
             if weights is not None:
@@ -227,7 +229,7 @@ def weight_gradient(
     place = _split(index, out_depth, out_height, out_width, inner)
 
     incoming = _widen(tl.load(grad + index, active, other=0))
-    for rank in tl.static_range(RANKS):
+    for rank in range(RANKS):
         tap = tl.load(taps + index + rank * total.to(INDEX), active, other=0).to(tl.int32)
         offset, real = _locate(place, tap, (depth, height, width), inner, WINDOW)
         value = _widen(tl.load(x + offset, active & real, other=0))
