@@ -1,4 +1,5 @@
 import math
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -125,6 +126,22 @@ def test_a_diverged_run_is_stored_and_shown(checkout, capsys):
 def test_local_processes_agree_with_this_one():
     here, there = toy_sweep(), toy_sweep(retrain=True, executor="local")
     assert_frame_equal(here, there, check_exact=True)
+
+
+@pytest.mark.parametrize("gpus", [None, "3,GPU-1f"])
+def test_a_local_process_sees_this_ones_gpus(gpus, monkeypatch):
+    @dataclass(frozen=True)
+    class Run:
+        seed: int = 0
+
+    def fit(run, job):
+        return [{"gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}]
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if gpus:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    study = Study("toy", "standard", "cpu", False, "local")
+    assert sweep(study, "main", [Run()], str, fit).gpus[0] == gpus
 
 
 @pytest.mark.parametrize(

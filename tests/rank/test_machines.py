@@ -5,7 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnxruntime
 import pytest
@@ -14,7 +17,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import orderless
+from orderless.rank.kernels import operator
 from orderless.rank.kernels.cpu import launch
+from orderless.rank.kernels.toolchain import triton_can_launch
 
 POOL = """import torch, orderless
 print(orderless.KthMaxPool1d(2, k=2)(torch.tensor([[3.0, 5]]).{}).item())"""
@@ -72,3 +77,23 @@ def test_torchscripts_tracer_and_its_exporter(head):
     torch.onnx.export(net, (example,), file := io.BytesIO(), dynamo=False, input_names=["x"])
     (exported,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(exported), net(x), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("missing", ["a C compiler", "Python's headers"])
+def test_without_tritons_tools_a_gpu_gets_the_reference_and_one_warning(
+    missing, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(operator, "HAS_TRITON", True)
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: tmp_path)
+    on_gpu = SimpleNamespace(is_cpu=False, is_cuda=True, dtype=torch.float32)
+
+    def uses_triton(compiler, header):
+        monkeypatch.setenv("CC", sys.executable if compiler else "no-such-compiler")
+        (tmp_path / "Python.h").touch() if header else (tmp_path / "Python.h").unlink()
+        monkeypatch.setattr(operator, "triton_can_launch", cache(triton_can_launch.__wrapped__))
+        return [operator.has_kernel(on_gpu, 4) for _ in range(2)]
+
+    assert uses_triton(True, True) == [True, True]
+    with pytest.warns(UserWarning, match=f"Triton needs {missing}") as warned:
+        assert uses_triton("compiler" not in missing, "headers" not in missing) == [False, False]
+    assert len(warned) == 1

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from orderless.bars import bar
 
 BATCH_PIXELS = {"cpu": 4 * 224**2, "other": 64 * 224**2}  # a CPU's caches favour small batches
+LOADERS = 8  # the most processes that read images for a GPU
 MOST_WAITING = 256  # images held back until others of their size arrive
 
 
@@ -48,7 +49,7 @@ def describe_all(
         forks = (
             multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
         ) == "fork"
-        workers = min(8, os.cpu_count() or 1) if forks and not on_cpu else 0
+        workers = min(LOADERS, os.cpu_count() or 1) if forks and not on_cpu else 0
     # With a generator of its own, the loader leaves torch's random numbers alone.
     options: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator()}
     samples = DataLoader(data, batch_size=None, num_workers=workers, **options)

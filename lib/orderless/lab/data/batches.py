@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from orderless.influence.describing import LOADERS
 from orderless.lab.data.in_memory import Images
 
 
@@ -19,7 +20,7 @@ def batches(
         yield from map(data.to(device).batch, indices)
         return
     # Only a GPU outruns the decoding of photos.
-    workers = min(8, os.cpu_count() or 1) if device.type == "cuda" else 0
+    workers = min(LOADERS, os.cpu_count() or 1) if device.type == "cuda" else 0
     lists = [each.tolist() for each in indices]
     for images, labels in DataLoader(data, batch_sampler=lists, num_workers=workers):
         yield images.to(device, memory_format=torch.channels_last), labels.to(device)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import sys
 import time
 from collections.abc import Callable, Container, Iterable
 from dataclasses import asdict, dataclass
@@ -12,6 +14,7 @@ import pandas as pd
 import torch
 from filelock import FileLock, Timeout
 
+from orderless.influence.describing import LOADERS
 from orderless.lab.data.identity import data_digest
 from orderless.lab.runs import code, distributed, results
 from orderless.lab.runs.study import Study, committed_results
@@ -19,6 +22,7 @@ from orderless.lab.runs.training import Job, Row
 from orderless.lab.show.progress import progress
 
 STORED_ONLY = "ORDERLESS_STORED_ONLY"  # if this variable is set, nothing may train
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 JOB_MINUTES = {"local": 30 * 24 * 60, "slurm": 24 * 60}  # SBATCH_TIMELIMIT overrides Slurm's
 
 
@@ -196,11 +200,15 @@ def _submit(worker: _Worker, runs: dict[str, Any], bar: Any) -> None:
 
     study = worker.study
     on_gpu = study.device.type == "cuda"
-    executor = submitit.AutoExecutor(study.scratch / "submitit", cluster=study.executor)
+    # A local job would see the first GPU alone, whichever ones this process may use.
+    gpus = os.environ.get(VISIBLE)
+    python = ["env", *(["-u", VISIBLE] if gpus is None else [f"{VISIBLE}={gpus}"]), sys.executable]
+    folder = study.scratch / "submitit"
+    executor = submitit.AutoExecutor(folder, study.executor, local_python=shlex.join(python))
     executor.update_parameters(
         name=study.name,
         timeout_min=JOB_MINUTES[study.executor],
-        cpus_per_task=study.threads,
+        cpus_per_task=study.threads + LOADERS * on_gpu,
         **({"gpus_per_node": 1} if on_gpu else {}),
     )
     if study.executor == "slurm":

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from orderless.rank import reference
 from orderless.rank.kernels import dispatch
+from orderless.rank.kernels.toolchain import triton_can_launch
 from orderless.rank.window import Window
 
 MAX_RANKS = 32  # kernels keep their ranks in registers
@@ -41,11 +42,16 @@ _below_autograd = torch._C._AutoDispatchBelowAutograd
 
 def has_kernel(x: Tensor, ranks: int) -> bool:
     return (
-        (x.is_cpu or (x.is_cuda and HAS_TRITON))
+        (x.is_cpu or (x.is_cuda and _has_triton()))
         and x.dtype in KERNEL_DTYPES
         and ranks <= MAX_RANKS
         and not torch.onnx.is_in_onnx_export()
     )
+
+
+def _has_triton() -> bool:
+    # A compiler cannot trace the check, and needs the same tools itself.
+    return HAS_TRITON and (torch.compiler.is_compiling() or triton_can_launch())
 
 
 def pool(x: Tensor, weights: Tensor | None, ranks: int, window: Window) -> Tensor:
