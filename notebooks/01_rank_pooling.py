@@ -44,6 +44,7 @@ from orderless.lab.runs.study import Study
 from orderless.lab.runs.sweep import sweep
 from orderless.lab.runs.training import Job, Row, error_percent, train
 from orderless.lab.show import style
+from orderless.lab.show.claims import Claims, Setting
 from orderless.lab.show.display import say, show_figure
 from orderless.lab.show.stats import direction, estimate
 
@@ -424,7 +425,7 @@ show_figure(study, measured, "sorted_consistency", f"{DESCRIPTIONS[Run.data]}. {
 # %% [markdown]
 # ## What held
 #
-# Every equation and identity above is asserted, so they held. As for the premise:
+# First the premise, layer by layer.
 
 
 # %%
@@ -444,8 +445,39 @@ say(
 )
 
 # %% [markdown]
-# Patchy features make rank pooling possible, since the second value of a window then says nearly
-# what the first does. Whether it helps is the question of [the next notebook](02_mnist.ipynb).
+# The paper's picture shows solid patches, which would have a consistency near 1. So we read its
+# claim as the whole gap between a shuffled map and 1. For each equation we compare what it says
+# with what the library computes.
+
+# %%
+claims = Claims(study)
+ranked = maps.unfold(2, 3, 2).unfold(3, 3, 2).flatten(-2).sort(descending=True).values
+equal_mix, top_alone = (sorted_pool2d(maps, maps.new_full((3, k), 1 / k), 3, 2) for k in (9, 1))
+softmax = layer.logits.exp() / layer.logits.exp().sum(1, keepdim=True)
+claims.equation("Sorted Eq. 1", "Equal weights average a window", ranked.mean(-1), equal_mix)
+claims.equation("Sorted Eq. 2", "K=1 is max pooling", ranked[..., 0], top_alone)
+claims.equation("Sorted Eq. 3", "The k-th max", ranked[..., 2], KthMaxPool2d(3, 2, k=3)(maps))
+claims.equation("Sorted Eq. 4", "A weighted sum of the top K", looped, layer(maps))
+claims.equation("Sorted Eq. 5", "The weights are a softmax", softmax, layer.weights)
+
+third = {kind: 100 * values[:, 2, 1] for kind, values in scores.items()}
+claims.add(
+    "Sorted Fig. 1",
+    "Third-layer features fire in patches",
+    "rank 2's consistency minus a shuffled map's, × 100",
+    estimate(third["trained"] - third["shuffled"]),
+    "higher",
+    Setting(f"MNIST, the text's net, {seed_count} seeds", papers_own=True),
+    "sorted_consistency.png",
+    claimed=float(100 - third["shuffled"].mean()),
+    control=float((third["untrained"] - third["shuffled"]).mean()),
+)
+claims.show()
+
+# %% [markdown]
+# The baseline here is the untrained network. Where features are patchy, the second value of a
+# window says nearly what the first does. Whether rank pooling helps is the question of
+# [the next notebook](02_mnist.ipynb).
 #
 # ## To try
 #

@@ -13,13 +13,13 @@
 # or fourth largest value, and faster still with a learned mix of the four. We repeat his Fig. 2,
 # Table 1 and the MNIST rows of Table 2, then ask what the paper leaves open.
 #
-# In short: the k-th max ends worse than max pooling, and does not collapse beyond k=4 either.
-# Sorted pooling learns faster in the network that the text describes, and helps with ten images per
-# class. But its gain vanishes with more data and a usual learning rate, and reverses in the network
-# of what appears to be the author's code.
+# In short: only at the very start. In the network whose max-pooling error matches the paper's,
+# every rank pooling leads after the first hundred steps, and then falls behind. Sorted pooling does
+# keep its lead in the network that the text describes, but that one's baseline has twice the
+# paper's error. It also helps with ten images per class.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about four hours on one core; each sweep prints its own time.
+# again takes about five hours on one core; each sweep prints its own time.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -43,8 +43,9 @@ from orderless.lab.runs.study import Study
 from orderless.lab.runs.sweep import sweep
 from orderless.lab.runs.training import Job, Row, error_percent, mixed_precision, train
 from orderless.lab.show import style
+from orderless.lab.show.claims import Claims, Setting
 from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import direction, estimate, paired, verdict
+from orderless.lab.show.stats import Estimate, direction, estimate, paired
 
 study = Study("02_mnist", profile, device, retrain, executor, threads, seeds=seeds)
 
@@ -76,12 +77,12 @@ class Run:
 
 
 # %% [markdown]
-# ## The network
+# ## Two networks
 #
-# Three 3×3 convolutions with 8, 32 and 64 filters, each followed by a 3×3 pool of stride 2, then
-# one linear layer. The paper adds that batch norm, dropout and SELU were present, but not where. We
-# pad the convolutions and not the pools, so that every window has nine real values, and drop half
-# of the 256 features before the last layer. We chose this before the first run and never tuned it.
+# The text describes three 3×3 convolutions with 8, 32 and 64 filters, each followed by a 3×3 pool
+# of stride 2, then one linear layer. It adds that batch norm, dropout and SELU were present, but
+# not where. We pad the convolutions and not the pools, so that every window has nine real values,
+# and drop half of the 256 features before the last layer. None of this is tuned.
 
 
 # %%
@@ -108,7 +109,7 @@ def text_network(method: str) -> nn.Sequential:
 
 # %% [markdown]
 # The public code's network is not the text's. It pools at stride 1, uses ReLU, and has no padding,
-# batch norm or dropout. We try both.
+# batch norm or dropout. It starts as TensorFlow does, with Glorot's weights and zero biases.
 
 
 # %%
@@ -116,14 +117,19 @@ def public_network(method: str) -> nn.Sequential:
     layers = []
     for before, after in [(1, 8), (8, 32), (32, 64)]:  # 28 -> 24 -> 20 -> 16 pixels
         layers += [nn.Conv2d(before, after, 3), nn.ReLU(), pool(method, after, stride=1)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 16 * 16, 10))
+    net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 16 * 16, 10))
+    for layer in net:
+        if isinstance(layer, nn.Conv2d | nn.Linear):  # TensorFlow's start, not PyTorch's
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+    return net
 
 
 def network(run: Run) -> nn.Sequential:
     return {"text": text_network, "public": public_network}[run.variant](run.method)
 
 
-network(Run("sorted"))
+network(Run("sorted", variant="public"))
 
 # %% [markdown]
 # ## The recipe
@@ -166,7 +172,7 @@ def experiment(name: str, recipes: list[Run], methods: Iterable[str], seeds: int
 
 
 # %% [markdown]
-# ## Fig. 2: the k-th max, for k from 1 to 4
+# ## Which network is the paper's?
 #
 # The paper's values are below; k=1 is max pooling. It gives that network's error after ten epochs
 # as 6.1% in Table 1 and as 8.1% in Table 2.
@@ -185,7 +191,28 @@ PAPER_TABLE_2 = pd.DataFrame({"max": [30.2, 12.4, 8.1], "sorted": [22.5, 8.1, 5.
 
 METHODS = ["max", "k=2", "k=3", "k=4", "sorted"]
 main_seeds = study.knob("seeds", quick=2, standard=50, paper=50)
-main = experiment("main", [Run(evaluate_at=(1, 2, 3, 5, 7, 10))], METHODS, main_seeds)
+public = experiment("public", [Run(variant="public")], METHODS, main_seeds)
+text = experiment("main", [Run(evaluate_at=(1, 2, 3, 5, 7, 10))], METHODS, main_seeds)
+
+
+# %%
+def max_error(runs: pd.DataFrame, epoch: int = 10) -> Estimate:
+    return estimate(runs[(runs.method == "max") & (runs.epoch == epoch)].test_error)
+
+
+NETWORKS = {"the public code's net": public, "the text's net": text}
+baselines = {
+    name: {epoch: f"{max_error(runs, epoch)}" for epoch in PAPER_TABLE_1.index}
+    for name, runs in NETWORKS.items()
+}
+by_epoch = pd.DataFrame(baselines).assign(**{"the paper's Table 1": PAPER_TABLE_1["max"]})
+show_table(study, by_epoch.rename_axis(index="epoch", columns="max pooling's test error (%)"))
+
+# %% [markdown]
+# A comparison tests the paper only where the baseline is the paper's. The public code's network
+# comes close to it from the third epoch on, so it leads from here. The text's returns further down.
+#
+# ## Fig. 2: the k-th max, for k from 1 to 4
 
 
 # %%
@@ -201,13 +228,14 @@ def gap(runs: pd.DataFrame, baseline: str = "max") -> pd.DataFrame:
     return both.assign(gap=both.test_error - both.test_error_baseline)
 
 
-SHORT_EPOCHS = f"An epoch is {Run.steps_per_epoch} Adam steps of {Run.batch_size} images."
+STEPS = f"{Run.steps_per_epoch} Adam steps of {Run.batch_size} images"
+SHORT_EPOCHS = f"The public code's network. An epoch is {STEPS}."
 GAP_LABEL = "test error minus max pooling's (points)"
 
 # %%
 fig2, (errors, gaps) = style.subplots(1, 2, size=(10, 4.2))
-kth = main[main.method != "sorted"]
-style.curves(errors, kth, "epoch", "test_error")
+kth = public[public.method != "sorted"]
+style.curves(errors, kth, "epoch", "test_error", marker=".")
 style.curves(errors, kth, "epoch", "train_error", linestyle="--", linewidth=1, label=None)
 for method, values in PAPER_TABLE_1.items():
     errors.plot(values, color=style.colour(method), **style.PAPER_MARK)
@@ -215,7 +243,7 @@ errors.plot([], [], "--", color=style.GREY, label="training error")
 errors.plot([], [], color=style.GREY, label="the paper's test error", **style.PAPER_MARK)
 errors.set(xlabel="epoch", ylabel="error (%)", ylim=(0, None), title="Error over training")
 errors.legend()
-style.curves(gaps, gap(main), "epoch", "gap", marker=".")
+style.curves(gaps, gap(public), "epoch", "gap", marker=".")
 gaps.axhline(0, color=style.INK)
 gaps.set(xlabel="epoch", ylabel=GAP_LABEL, title="Paired by seed: below zero beats max pooling")
 gaps.legend(ncols=2, loc="lower right")
@@ -246,10 +274,10 @@ def error_table(runs: pd.DataFrame, paper: pd.DataFrame | None = None) -> pd.Dat
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["method", "epoch"])
 
 
-show_table(study, error_table(main, PAPER_TABLE_1), "sorted_table1")
+show_table(study, error_table(public, PAPER_TABLE_1), "sorted_table1")
 
 # %%
-show_table(study, error_table(main, PAPER_TABLE_2), "sorted_table2_mnist")
+show_table(study, error_table(public, PAPER_TABLE_2), "sorted_table2_mnist")
 
 
 # %%
@@ -259,9 +287,9 @@ def against_max(runs: pd.DataFrame, method: str, epoch: int) -> str:
 
 
 say(
-    f"After three epochs the error with k=2 is {against_max(main, 'k=2', 3)}, with k=4 it is "
-    f"{against_max(main, 'k=4', 3)}, and with sorted pooling {against_max(main, 'sorted', 3)}. "
-    f"After ten, sorted pooling's is {against_max(main, 'sorted', 10)}."
+    f"After three epochs the error with k=2 is {against_max(public, 'k=2', 3)}, with k=4 it is "
+    f"{against_max(public, 'k=4', 3)}, and with sorted pooling {against_max(public, 'sorted', 3)}. "
+    f"After ten, sorted pooling's is {against_max(public, 'sorted', 10)}."
 )
 
 # %% [markdown]
@@ -272,10 +300,11 @@ say(
 # mean of the top four values, so it should be measured against the mean of all nine.
 
 # %%
-side_seeds = study.knob("seeds", quick=2, standard=10, paper=50)
+rank_seeds = study.knob("seeds", quick=2, standard=5, paper=50)
 DEEP = [f"k={k}" for k in range(5, 10)]
-others = experiment("others", [Run()], [*DEEP, "sorted, exponential", "average"], side_seeds)
-every = pd.concat([main[main.seed < side_seeds], others]).query("epoch == 10")
+at_the_end = Run(variant="public", evaluate_at=(10,))
+others = experiment("others", [at_the_end], [*DEEP, "sorted, exponential", "average"], rank_seeds)
+every = pd.concat([public[public.seed < rank_seeds], others]).query("epoch == 10")
 final = {method: estimate(own.test_error) for method, own in every.groupby("method")}
 
 # %%
@@ -294,7 +323,7 @@ by_rank.fill_between([3.6, 8.4], 60, 100, color="0.9", label="the paper, for k >
 by_rank.set(ylim=(0, 100), title="One rank")
 by_rank.legend(loc="upper left")
 mixes.set_title("Mixes of ranks")
-show_figure(study, ranks_figure, "sorted_mnist_ranks", footer(side_seeds, SHORT_EPOCHS))
+show_figure(study, ranks_figure, "sorted_mnist_ranks", footer(rank_seeds, SHORT_EPOCHS))
 
 # %%
 starts = paired(every, "test_error", "sorted, exponential", "sorted")
@@ -307,27 +336,14 @@ say(
 )
 
 # %% [markdown]
-# ## The public code's network
-#
-# If the paper's numbers came from that code, its network should match them better than the text's.
+# ## The text's network
 
 # %%
-public = experiment("public", [Run(variant="public")], METHODS, side_seeds)
-by_table = [error_table(public, PAPER_TABLE_1), error_table(public, PAPER_TABLE_2).drop("max")]
-show_table(study, pd.concat(by_table), "sorted_public")
-
-
-# %%
-def max_errors(runs: pd.DataFrame) -> str:
-    means = runs[runs.method == "max"].groupby("epoch").test_error.mean()
-    return ", ".join(f"{error:.1f}" for error in means[[1, 3, 10]])
-
-
+by_table = [error_table(text, PAPER_TABLE_1), error_table(text, PAPER_TABLE_2).drop("max")]
+show_table(study, pd.concat(by_table), "sorted_text_network")
 say(
-    f"Max pooling's errors after 1, 3 and 10 epochs are {max_errors(public)}% in this network and "
-    f"{max_errors(main)}% in the text's; Table 1 has 30.2, 12.4, 6.1%. Here sorted pooling's final "
-    f"error is {against_max(public, 'sorted', 10)}, while in the text's network it was "
-    f"{against_max(main, 'sorted', 10)}."
+    f"Here sorted pooling's final error is {against_max(text, 'sorted', 10)}. But max pooling's "
+    f"own error is {max_error(text)}%, which leaves more to gain than the paper had."
 )
 
 # %% [markdown]
@@ -340,9 +356,11 @@ say(
 #
 # The paper's argument is about overfitting, so the benefit should be largest with few images. Our
 # reading of its recipe sees 4,000 images once each, and cannot overfit. Here we train on 10, 100 or
-# 1,000 images per class, drawn anew for each seed, with Adam's usual rate and larger batches.
+# 1,000 images per class, drawn anew for each seed, with Adam's usual rate and larger batches. This
+# experiment and the next use the text's network.
 
 # %%
+side_seeds = study.knob("seeds", quick=2, standard=10, paper=50)
 sizes = study.pick(quick=[10, 100], standard=[10, 100, 1000], paper=[10, 100, 1000])
 scarce = Run(batch_size=16, lr=1e-3, evaluate_at=(10,))
 little = experiment("little", [replace(scarce, per_class=n) for n in sizes], METHODS, side_seeds)
@@ -388,6 +406,13 @@ conventional = Run(
 )
 long = experiment("true_epochs", [conventional], METHODS, long_seeds)
 show_table(study, error_table(long), "sorted_mnist_true_epochs")
+KTH = METHODS[1:4]
+behind = [f"{paired(long[long.epoch == 10], 'test_error', k, 'max'):+.2f}" for k in KTH]
+stated = [f"{PAPER_TABLE_1.loc[10, k] - PAPER_TABLE_1.loc[10, 'max']:+.1f}" for k in KTH]
+say(
+    f"For k=2, 3 and 4 the final error differs from max pooling's by {', '.join(behind)} points. "
+    f"The paper's Table 1 has {', '.join(stated)}, on a baseline with far more errors."
+)
 
 # %% [markdown]
 # The `paper` profile gives every experiment the paper's 50 seeds.
@@ -398,41 +423,73 @@ show_paper_runs(study, "true_epochs", error_table)
 # %% [markdown]
 # ## What held
 #
-# A claim is *reproduced* if our 95% interval lies wholly on the paper's side of zero, *not
-# reproduced* if it lies wholly on the other, and *inconclusive* otherwise. The intervals are not
-# corrected for the number of comparisons.
+# The paper's own difference stands in brackets, taken within one of its tables.
+
+# %%
+claims, GAP = Claims(study), "error minus max pooling's, in points"
+
+
+def setting(name: str, runs: pd.DataFrame, paper: pd.DataFrame = PAPER_TABLE_1) -> Setting:
+    errors = max_error(runs).mean, paper.loc[10, "max"]
+    return Setting(f"MNIST, {name}, {runs.seed.nunique()} seeds", papers_own=True, errors=errors)
+
+
+def difference(runs: pd.DataFrame, method: str, epoch: int, metric: str = "test_error") -> Estimate:
+    return paired(runs[runs.epoch == epoch], metric, method, "max")
+
+
+def judge(name: str, runs: pd.DataFrame, figure: str, method: str, epoch: int) -> None:
+    item, paper = (
+        ("Table 2, Fig. 4", PAPER_TABLE_2) if method == "sorted" else ("Table 1", PAPER_TABLE_1)
+    )
+    theirs = paper.loc[epoch, method] - paper.loc[epoch, "max"]
+    outcome = "beats max after epoch" if theirs < 0 else "is only slightly behind max after epoch"
+    says = f"MNIST: {method} {outcome} {epoch} ({theirs:+.1f})" + f", in {name}" * (
+        runs is not public
+    )
+    test = {"claimed": theirs} if theirs < 0 else {"bound": 2}
+    key = runs is public and (method, epoch) in [("k=4", 1), ("sorted", 10)]
+    found, where = difference(runs, method, epoch), setting(name, runs, paper)
+    claims.add(f"Sorted {item}", says, GAP, found, "lower", where, figure, key=key, **test)
 
 
 # %%
-def judge(runs: pd.DataFrame, method: str, epoch: int, claimed: str = "lower") -> str:
-    difference = paired(runs[runs.epoch == epoch], "test_error", method, "max")
-    return f"{verdict(difference, claimed)}: {difference:+.2f}"
+LEADING, SECOND = NETWORKS
+for method in METHODS[1:]:
+    for epoch in (1, 3, 10):
+        judge(
+            LEADING,
+            public,
+            "sorted_fig4.png" if method == "sorted" else "sorted_fig2.png",
+            method,
+            epoch,
+        )
 
+says, found = "k does not change the training error", difference(public, "k=4", 3, "train_error")
+what, found = "k=4's distance from max after epoch 3", found._replace(mean=abs(found.mean))
+where = setting(LEADING, public), "sorted_fig2.png"
+claims.add("Sorted Fig. 2", says, what, found, "lower", *where, bound=2)
 
-claims = {
-    f"{method} beats max after epoch {epoch}": {
-        "the text's network": judge(main, method, epoch),
-        "the public code's network": judge(public, method, epoch),
-        "true epochs": judge(long, method, epoch),
-    }
-    for method in METHODS[1:]
-    for epoch in ((1, 3, 10) if method == "sorted" else (1, 3))
-}
-show_table(study, pd.DataFrame.from_dict(claims, orient="index"), "sorted_mnist_claims")
+weakest = max(DEEP, key=lambda method: final[method].mean)
+says, what = "Beyond k=4, accuracy is under 40%", f"the worst, {weakest}, in %"
+found = estimate(100 - every[every.method == weakest].test_error)
+where = setting(LEADING, every), "sorted_mnist_ranks.png"
+claims.add("Sorted Fig. 2", says, what, found, "lower", *where, bound=40)
 
-# %%
-collapse = {k: verdict(estimate(every[every.method == k].test_error - 60), "higher") for k in DEEP}
-say(
-    "**Accuracy under 40% beyond k=4:** "
-    + "; ".join(f"{k} {outcome}" for k, outcome in collapse.items())
-    + f".\n\n**Less error than max pooling with {sizes[0]} images per class:** "
-    + "; ".join(f"{method} {judge(fewest, method, 10)}" for method in METHODS[1:])
-    + "."
-)
+for method in METHODS[1:]:
+    for epoch in (1, 3, 10):
+        judge(SECOND, text, "sorted_text_network.csv", method, epoch)
+    judge("the text's net with true epochs", long, "sorted_mnist_true_epochs.csv", method, 10)
+few = Setting(f"MNIST, {sizes[0]} images a class, {side_seeds} seeds")
+for method in ("k=2", "sorted"):
+    says, found = f"With little data, {method} beats max", difference(fewest, method, 10)
+    claims.add("Sorted, conclusion", says, GAP, found, "lower", few, "sorted_mnist_little_data.png")
+claims.show()
 
 # %% [markdown]
 # ## To try
 #
-# - Put the k-th max in the first pool only. The last pool sees a 6×6 map, where few features are
-#   wide enough to fill four cells of a window.
-# - Give the rank logits a higher rate, so that they can learn within 1,000 steps.
+# - In `text_network`, put the k-th max in the first pool only. The last pool sees a 6×6 map, where
+#   few features are wide enough to fill four cells of a window.
+# - Give the rank logits a higher rate, so that they can learn within 1,000 steps, and set
+#   `retrain`.

@@ -48,8 +48,9 @@ from orderless.lab.runs.study import Study
 from orderless.lab.runs.sweep import committed_runs, sweep
 from orderless.lab.runs.training import Job, Row, error_percent, mixed_precision, train
 from orderless.lab.show import style
+from orderless.lab.show.claims import Claims, Setting
 from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, direction, estimate, paired, verdict
+from orderless.lab.show.stats import Estimate, estimate, paired
 
 study = Study("03_cifar", profile, device, retrain, executor, threads, seeds=seeds, width=width)
 
@@ -208,24 +209,26 @@ say(
 # ## Fig. 4 and Table 2: error over training
 #
 # The paper's caption says "accuracy" where it means error. The MNIST panel draws the committed
-# results of [the MNIST notebook](02_mnist.ipynb), whose epochs are much shorter.
+# results of [the MNIST notebook](02_mnist.ipynb), for the network that fits the paper's baseline.
+# Its epochs are much shorter.
 
 # %%
 PAPER = pd.DataFrame({"max": [67.3, 28.4, 18.5], "sorted": [49.2, 20.8, 14.8]}, [1, 3, 10])
 PAPER_MNIST = pd.DataFrame({"max": [30.2, 12.4, 8.1], "sorted": [22.5, 8.1, 5.8]}, [1, 3, 10])
-digits = committed_runs("02_mnist", "main").query("method in ['max', 'sorted']")
+digits = committed_runs("02_mnist", "public").query("method in ['max', 'sorted']")
 
 fig4, panels = style.subplots(1, 2, size=(10, 4.3))
 for axes, (title, ours, theirs) in zip(
     panels, [("MNIST", digits, PAPER_MNIST), ("CIFAR-10", trained, PAPER)], strict=True
 ):
-    style.curves(axes, ours.sort_values("method"), "epoch", "test_error")
+    style.curves(axes, ours.sort_values("method"), "epoch", "test_error", marker=".")
     for method, values in theirs.items():
         axes.plot(values, color=style.colour(method), **style.PAPER_MARK)
     axes.plot([], [], color=style.GREY, label="the paper", **style.PAPER_MARK)
     axes.set(xlabel="epoch", ylabel="test error (%)", ylim=(0, None), title=title)
     axes.legend()
-left = f"{mnist.DESCRIPTIONS['mnist']}; epochs of 400 images; {digits.seed.nunique()} seeds"
+left = f"{mnist.DESCRIPTIONS['mnist']}; the public code's network; epochs of 400 images"
+left += f"; {digits.seed.nunique()} seeds"
 show_figure(study, fig4, "sorted_fig4", f"Left: {left}. Right: {FOOTER}")
 
 
@@ -281,6 +284,12 @@ for method, own in last.groupby("method", sort=False):
 finals.margins(0.15)
 finals.set(xlabel="pooling", ylabel="final test error (%)", title="Each run; seed 0 is filled")
 show_figure(study, controls_figure, "sorted_cifar_controls", f"{FOOTER} Controls have fewer.")
+frozen, average = (gain(every, Run.epochs, m, "sorted") for m in ("sorted, frozen", "average"))
+say(
+    f"Freezing the weights changes the final error by {frozen:+.2f} points, and average pooling by "
+    f"{average:+.2f}. Sorted pooling's own seeds span "
+    f"{np.ptp(ends[ends.method == 'sorted'].test_error):.2f} points."
+)
 
 # %% [markdown]
 # The `paper` profile trains the full network on enlarged images, which needs a GPU.
@@ -291,24 +300,35 @@ show_paper_runs(study, "main", table_2)
 # %% [markdown]
 # ## What held
 #
-# A claim is *reproduced* if our 95% interval lies wholly on the paper's side of zero, *not
-# reproduced* if it lies wholly on the other, and *inconclusive* otherwise.
+# The paper's Fig. 3 gives no numbers, but presents the weights as clearly apart. We read that as at
+# least 10 points between the first and the last. Weights that never collapse are no finding if they
+# never move, so there the baseline is their start.
 
 # %%
-steps_down = [estimate(step) for step in np.diff(final_weights).T]
-by_epoch = [f"epoch {e} {verdict(gain(trained, e), 'lower')}" for e in PAPER.index]
-frozen, average = (gain(every, Run.epochs, m, "sorted") for m in ("sorted, frozen", "average"))
-spread = np.ptp(ends[ends.method == "sorted"].test_error)
-say(
-    f"- **Less error than max pooling:** {'; '.join(by_epoch)}. At the end it is "
-    f"{direction(gain(trained, Run.epochs))} than max pooling's, by "
-    f"{gain(trained, Run.epochs):+.2f} points; the paper has −3.7.\n"
-    f"- **Weights fall with rank:** the three steps down are "
-    f"{', '.join(verdict(step, 'lower') for step in steps_down)}. The top weight ends at "
-    f"{estimate(final_weights[:, 0]):.3f}, having started at 0.25.\n"
-    f"- **Learning them:** freezing the weights changes the final error by {frozen:+.2f} points, "
-    f"and average pooling by {average:+.2f}. Sorted pooling's own seeds span {spread:.2f} points."
+claims = Claims(study)
+setting = Setting(
+    f"CIFAR-10, a VGG at {Run.width}/64 of its width and {Run.side} pixels, {count} seeds",
+    papers_own=(Run.width, Run.side) == (64, 224),
+    errors=(100 - baseline.mean, PAPER.loc[10, "max"]),
 )
+for epoch, theirs in (PAPER["sorted"] - PAPER["max"]).items():
+    says, what = (
+        f"CIFAR: sorted beats max after epoch {epoch}",
+        "error minus max pooling's, in points",
+    )
+    found, test = gain(trained, epoch), {"claimed": theirs, "key": epoch == 10}
+    claims.add(
+        "Sorted Table 2, Fig. 4", says, what, found, "lower", setting, "sorted_fig4.png", **test
+    )
+
+FIG_3, top = (setting, "sorted_fig3.png"), 100 * final_weights[:, 0]
+says, found = "The weights fall with rank", estimate(top - 100 * final_weights[:, -1])
+claims.add(
+    "Sorted Fig. 3", says, "first minus last, in points", found, "higher", *FIG_3, claimed=10
+)
+says, test = "They do not collapse to max pooling", {"bound": 90, "control": 100 * overall[0][0, 0]}
+claims.add("Sorted Fig. 3", says, "the first weight, in %", estimate(top), "lower", *FIG_3, **test)
+claims.show()
 
 # %% [markdown]
 # ## To try

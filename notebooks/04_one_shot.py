@@ -17,10 +17,11 @@
 # In short: a little. At 5-way 1-shot we cannot tell sorted from max pooling of the same window, and
 # the interval rules out a gain of the paper's size. At 20-way, where there are more errors to mend,
 # sorted pooling is clearly ahead, by under half a point. The larger window alone seems to give more
-# than that.
+# than that. In the original matching network both changes help much more, but there our baseline
+# stops far short of the published one.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about 45 minutes on one core; each sweep prints its own time.
+# again takes about an hour on one core; each sweep prints its own time.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -40,16 +41,18 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.testing import assert_close
 
 from orderless import KthMaxPool2d, SortedPool2d
-from orderless.lab.data.omniglot import DESCRIPTIONS, load_characters
+from orderless.lab.data.omniglot import DESCRIPTIONS, SPLITS, load_characters
 from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.sweep import committed_runs, sweep
 from orderless.lab.runs.training import Job, Row, mixed_precision, train
 from orderless.lab.show import style
+from orderless.lab.show.claims import Claims, Setting
 from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, crossed, direction, verdict
+from orderless.lab.show.stats import Estimate, crossed, paired, unpaired
 
 study = Study("04_one_shot", profile, device, retrain, executor, threads, seeds=seeds)
 
@@ -229,8 +232,8 @@ def mistakes(run: Run, embedded: Tensor, ways: int, shots: int) -> list[int]:
 # other three. Adam's rate rises for a tenth of the run, then falls to zero.
 #
 # The centring, the scale and the rate are the best of six short runs with max pooling alone, on the
-# split's validation characters. The test characters took no part in that choice, but they prompted
-# it: without the centring, the baseline missed the 97.5% that we require of it there.
+# split's validation characters. The test characters took no part in that choice, though we had seen
+# that an uncentred baseline scores under 97.5% on them.
 
 
 # %%
@@ -378,6 +381,97 @@ key = f"Filled: 95% intervals over episodes and {count} seeds. Hollow: one seed.
 show_figure(study, controls_figure, "sorted_omniglot_controls", f"{FOOTER} {key}")
 
 # %% [markdown]
+# ## In Vinyals' own set-up
+#
+# Horváth says that he changed nothing but the window. So here is the matching network as Vinyals et
+# al. describe it: no centring, an unscaled cosine, and training on the task that is tested, 5-way
+# 1-shot. They name no optimiser or length. We take Adam at its usual rate, with six episodes a
+# step. We train on the split's 1,028 training characters, and watch its validation characters. When
+# their error has not reached a new low for three epochs, the rate falls to a tenth. The second
+# time, the run ends.
+
+
+# %%
+@dataclass(frozen=True)
+class Original:
+    method: str
+    seed: int
+    data: str = Run.data
+    width: int = Run.width
+    scale: float = 1.0
+    ways: int = 5
+    drawings: int = 4
+    lr: float = 1e-3
+    episodes_per_step: int = study.pick(quick=2, standard=6, paper=6)
+    episodes_per_epoch: int = study.pick(quick=2, standard=900, paper=9000)
+    test_episodes: int = Run.test_episodes
+    most_epochs: int = study.pick(quick=2, standard=100, paper=100)
+    patience: int = 3
+
+
+def original_network(run: Original) -> nn.Sequential:
+    return network(run)[:-1]
+
+
+def fit_original(run: Original, job: Job) -> list[Row]:
+    net = original_network(run).to(job.device, memory_format=torch.channels_last)
+    known, held_out = load_characters(f"{run.data}-validation" if run.data in SPLITS else run.data)
+    known, optimiser = known.to(job.device), torch.optim.Adam(net.parameters(), run.lr)
+    plateau = ReduceLROnPlateau(optimiser, patience=run.patience - 1, threshold=0)
+
+    def embed(drawings: Tensor) -> Tensor:
+        with mixed_precision(job.device, cpu_too=True):
+            pixels = drawings.flatten(0, 1).to(job.device) / 255
+            return net(pixels).float().unflatten(0, drawings.shape[:2])
+
+    def losses(epoch: int) -> Iterator[Tensor]:
+        for _ in range(run.episodes_per_epoch // run.episodes_per_step):
+            drawn = draw(known, run.episodes_per_step * run.ways, run.drawings, None)
+            episodes = embed(known.flatten(0, 1)[drawn]).split(run.ways)
+            yield torch.stack([episode_loss(each, run.scale) for each in episodes]).mean()
+
+    def wrong(classes: Tensor) -> list[int]:
+        return mistakes(run, torch.cat([embed(some) for some in classes.split(4)]), 5, 1)
+
+    def evaluate(epoch: int) -> Row:
+        plateau.step(error := 100 * float(np.mean(wrong(held_out))) / (5 * QUERIES))
+        last = plateau.get_last_lr()[0] < run.lr / 50 or epoch == run.most_epochs
+        tested = {ONE_SHOT: wrong(load_characters(run.data)[1])} if last else {}
+        return {"validation_error": round(error, 3), "last": last, **tested}
+
+    schedule = {"epochs": run.most_epochs, "also_saved": [plateau]}
+    return train(job, net, optimiser, losses=losses, evaluate=evaluate, **schedule)
+
+
+ORIGINALS = ["max", "sorted K=4", "2×2 max"]
+original_seeds = study.knob("seeds", quick=1, standard=1, paper=10)
+originals = [Original(method, seed) for seed in range(original_seeds) for method in ORIGINALS]
+vinyals = sweep(study, "vinyals", originals, original_network, fit_original)
+
+# %%
+finished = vinyals[vinyals["last"].eq(True)].assign(epoch=1)  # so that runs of any length compare
+original_figure, (watched, tested) = style.subplots(1, 2, size=(10, 4), width_ratios=[3, 2])
+progress = vinyals.assign(episodes=vinyals.epoch * Original.episodes_per_epoch)
+style.curves(watched, progress, "episodes", "validation_error", marker=".")
+watched.set(xlabel="training episodes", ylabel="validation error (%)", ylim=(0, None))
+watched.set_title("Until it stops improving")
+watched.legend()
+final = {method: crossed(errors(finished, method, ONE_SHOT)) for method in ORIGINALS}
+style.dots(tested, final, "test error (%)", f"{ONE_SHOT}, at the end")
+tested.axvline(100 - 98.1, color=style.INK, linestyle=":", label="published, 2×2 max")
+tested.set_xlim(0)
+tested.legend()
+seen = f"{DESCRIPTIONS.get(f'{Run.data}-validation', Run.data)}. Seeds: {original_seeds}."
+show_figure(
+    study, original_figure, "sorted_omniglot_vinyals", f"{seen} 95% intervals over episodes."
+)
+say(
+    f"With 2×2 max pools this set-up ends at {100 - final['2×2 max'].mean:.1f}% on the test "
+    f"characters, beside the published 98.1%. With 3×3 windows, max pooling reaches "
+    f"{100 - final['max'].mean:.1f}% and sorted pooling {100 - final['sorted K=4'].mean:.1f}%."
+)
+
+# %% [markdown]
 # The `paper` profile trains 25 times as long, with ten seeds of everything.
 
 # %%
@@ -386,30 +480,50 @@ show_paper_runs(study, "main controls", accuracies)
 # %% [markdown]
 # ## What held
 #
-# A claim is *reproduced* if our 95% interval lies wholly on the paper's side of zero, *not
-# reproduced* if it lies wholly on the other, and *inconclusive* otherwise. Differences are in
-# points of 5-way 1-shot error, unless stated.
-
+# Our own recipe has the paper's accuracy, but not its network. Vinyals' set-up has the network, and
+# counts as a test only if its baseline comes near the published one.
 
 # %%
-def judged(task: str) -> str:
-    found = {method: gap(main, method, task) for method in METHODS[1:]}
-    return "; ".join(f"{m} {verdict(d, 'lower')} ({d:+.2f})" for m, d in found.items())
-
-
-deeper = gap(main, "sorted K=9", ONE_SHOT, over="sorted K=2")
-best = max((crossed(100 - errors(main, m, ONE_SHOT)) for m in METHODS[1:]), key=lambda e: e.mean)
-single = {method: gap(every, method, ONE_SHOT) for method in CONTROLS}
-say(
-    f"- **Sorted pooling beats max pooling of the same window:** {judged(ONE_SHOT)}.\n"
-    f"- **And at 20-way 1-shot:** {judged('20-way 1-shot')}.\n"
-    f"- **A larger K helps:** {verdict(deeper, 'lower')}. The error at K=9 is {direction(deeper)} "
-    f"than at K=2 ({deeper:+.2f}).\n"
-    f"- **98.9%:** our best sorted pooling reaches {best:.2f}%.\n"
-    f"- **The controls,** on one seed, beside 3×3 max pooling: "
-    + "; ".join(f"{method} {difference:+.2f}" for method, difference in single.items())
-    + "."
+claims, GAP = Claims(study), "difference in error, in points"
+ours = Setting(
+    f"Omniglot, centred and scaled cosines, {count} seeds", errors=(100 - baseline.mean, 1.9)
 )
+original = Setting(
+    f"Omniglot, Vinyals' set-up, seeds: {original_seeds}", True, (final["2×2 max"].mean, 1.9)
+)
+FIG_5, SORTED = "Sorted Fig. 5", "sorted K=4"
+IN_OURS = "lower", ours, "sorted_fig5.png"
+IN_ORIGINAL = "lower", original, "sorted_omniglot_vinyals.png"
+ONE_SEED = "lower", ours._replace(scale="The same, one seed"), "sorted_omniglot_controls.png"
+
+says, found = "5-way: sorted beats the 2×2 max", gap(finished, SORTED, ONE_SHOT, over="2×2 max")
+claims.add(FIG_5, f"{says}, in Vinyals' set-up", GAP, found, *IN_ORIGINAL, claimed=-0.8)
+claims.add(FIG_5, says, GAP, gap(every, SORTED, ONE_SHOT, over="2×2 max"), *ONE_SEED, claimed=-0.8)
+says, one_shot = "5-way: sorted beats max of the same window", gap(main, SORTED, ONE_SHOT)
+claims.add(FIG_5, f"{says}, in Vinyals' set-up", GAP, gap(finished, SORTED, ONE_SHOT), *IN_ORIGINAL)
+claims.add(FIG_5, says, GAP, one_shot, *IN_OURS, key=True)
+says, found = "20-way: sorted beats max of the same window", gap(main, SORTED, "20-way 1-shot")
+claims.add("Sorted, conclusion", says, GAP, found, *IN_OURS[:2], ONE_SEED[2], key=True)
+found = gap(main, "sorted K=9", ONE_SHOT, over="sorted K=2")
+claims.add(FIG_5, "A larger K helps", "error at K=9 minus K=2", found, *IN_OURS)
+
+# %%
+reached, what = crossed(100 - errors(main, SORTED, ONE_SHOT)), "accuracy at K=4, in %"
+says, test = "It passes the published 98.1%", {"bound": 98.1, "control": baseline.mean}
+claims.add(FIG_5, says, what, reached, "higher", *IN_OURS[1:], **test)
+claims.add(FIG_5, "It reaches 98.9%", what, reached, "higher", *IN_OURS[1:], bound=98.85)
+digits = committed_runs("02_mnist", "public").query("epoch == 10")
+found = unpaired(one_shot, paired(digits, "test_error", "sorted", "max"))
+says, what = "It gains most in one-shot learning", "Omniglot's gap minus MNIST's, in points"
+claims.add("Sorted, section 5.1", says, what, found, *IN_OURS)
+for item, method, rival in [
+    ("Sorted, section 1.1", SORTED, "average"),
+    ("Sorted, conclusion", "k=2", "max"),
+    ("Sorted, conclusion", "k=4", "max"),
+]:
+    found = gap(every, method, ONE_SHOT, over=rival)
+    claims.add(item, f"5-way: {method} beats {rival}", GAP, found, *ONE_SEED)
+claims.show()
 
 # %% [markdown]
 # ## To try

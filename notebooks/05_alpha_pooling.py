@@ -46,6 +46,7 @@ from orderless.lab.runs.study import Study
 from orderless.lab.runs.sweep import sweep
 from orderless.lab.runs.training import Job, Row, train
 from orderless.lab.show import style
+from orderless.lab.show.claims import Claims, Setting
 from orderless.lab.show.display import say, show_figure
 from orderless.lab.show.stats import estimate
 
@@ -393,8 +394,7 @@ show_figure(study, learning_figure, "alpha_learning", f"{SETUP.describe()} {spre
 # %% [markdown]
 # ## What held
 #
-# The equations, the three identities and the gradient are asserted above. Average pooling is a
-# special case only for features that are never negative.
+# Average pooling is a special case only for features that are never negative.
 
 # %%
 usual = {
@@ -411,6 +411,26 @@ say(
         for start, own in final.groupby("start")
     )
 )
+
+# %%
+claims = Claims(study)
+claims.equation("Alpha Eqs 1, 2", "α-pooling", alpha_pool(y, 1.7), pooled(rectified, 1.7))
+claims.equation(
+    "Alpha Fig. 1", "α=1 is average pooling", y.mean(0).expand(6, 6), pooled(rectified, 1)
+)
+claims.equation("Alpha Fig. 1", "α=2 is bilinear pooling", y.T @ y / len(y), pooled(rectified, 2))
+ends = final.pivot_table("alpha", "seed", "start")
+claims.add(
+    "Alpha, section 6",
+    "α is learned, wherever it starts (frozen backbone)",
+    "the range left between starts of 1, 2 and 3",
+    estimate(ends.max(axis=1) - ends.min(axis=1)),
+    "lower",
+    Setting(f"{SETUP.briefly()}, {seed_count} seeds"),
+    "alpha_learning.png",
+    bound=0.25,
+)
+claims.show()
 
 # %% [markdown]
 # α follows the *training* loss, which it may lower by making descriptors easier to fit, whether or

@@ -15,9 +15,9 @@
 # how much of the comparison really falls on the bird. Equation and figure numbers are those of
 # their *Generalized orderless pooling performs implicit salient matching*.
 #
-# In short: at a ResNet's last stage the bird gets far more of the comparison than its area, and
-# more still as α grows. One stage earlier, only the few strongest matches are salient. Matches
-# across scales exist, but are seldom the strongest.
+# In short: with the paper's VGG16 the bird gets far more of the comparison than its area, and
+# nearly all of it once α passes 2. Matches across scales exist, but in most classes they are not
+# the strongest.
 #
 # It takes under a minute with the stored results, and its photo figures need the data set.
 # Measuring everything again takes a few minutes more.
@@ -48,8 +48,9 @@ from orderless.lab.runs.study import Study
 from orderless.lab.runs.sweep import sweep
 from orderless.lab.runs.training import Job, Row
 from orderless.lab.show import style
+from orderless.lab.show.claims import Claims, Setting
 from orderless.lab.show.display import say, show_figure
-from orderless.lab.show.stats import estimate, verdict
+from orderless.lab.show.stats import estimate
 
 study = Study("06_salient_matching", profile, device, retrain, pairs=pairs)
 _ = torch.manual_seed(0)
@@ -125,17 +126,17 @@ assert_close(y @ other.T, (strengths - torch.cdist(y, other) ** 2) / 2)
 # %% [markdown]
 # ## Fig. 4: the matches in real photos
 #
-# The paper draws 28×28 locations. A ResNet has that many one stage before its last, and so has a
-# VGG at its last convolution. We take the first two test photos of three evenly spaced classes.
+# As in the paper, VGG16's last convolution turns 448 pixels into 28×28 locations.
+# We take the first two test photos of three evenly spaced classes.
 
 # %%
-SETUP = bird_setup(study)
-FINE_STAGE, SIZE = -2, SETUP.size
+SETUP = bird_setup(study, "vgg16.tv_in1k")
+STAGE, SIZE = None, SETUP.size  # None: the last
 
 
 def features(birds: Birds, index: int, stage: int | None) -> tuple[Tensor, Tensor]:
     """Local features (n, D), and their centres (n, 2) in pixels."""
-    layers = FrozenBackbone(SETUP.backbone, stage)
+    layers = FrozenBackbone(SETUP.backbone, stage, mixed=True)
     feature_map = layers(birds[index][0][None].to(study.device))
     cells = cell_boxes([feature_map.shape[2:]], layers.cell_offset)
     return locations(feature_map).cpu(), SIZE * (cells[:, :2] + cells[:, 2:]) / 2
@@ -158,7 +159,7 @@ _, birds = SETUP.load()
 
 
 def draw_column(column: list[Axes], first: int, second: int) -> None:
-    (y, starts), (other, ends) = (features(birds, index, FINE_STAGE) for index in (first, second))
+    (y, starts), (other, ends) = (features(birds, index, STAGE) for index in (first, second))
     ends = ends + torch.tensor([SIZE, 0])
     photos, side = torch.cat([birds[first][0], birds[second][0]], 2), math.isqrt(len(y))
     for axes in column:
@@ -196,14 +197,13 @@ show_figure(study, fig4, "alpha_fig4", f"{SETUP.describe()} {key}", photo=True)
 #
 # Pictures can be lucky, so we count. For pairs of photos of one class, we take the share of Eq. 5
 # that comes from matches with both ends in the birds' boxes. If matching ignored salience, it would
-# equal the share of *all* pairs that lie there. We measure the stage of Fig. 4, and the last one,
-# which is the one that a classifier pools.
+# equal the share of *all* pairs that lie there.
 
 
 # %%
 @dataclass(frozen=True)
 class Survey:
-    stage: int | None  # None: the last
+    stage: int | None = STAGE
     setup: BirdSetup = SETUP
     pairs: int = study.knob("pairs", quick=1, standard=3, paper=5)
     alphas: tuple[float, ...] = (1, 1.5, 2, 2.5, 3)
@@ -211,7 +211,7 @@ class Survey:
 
 
 def backbone(run: Survey) -> FrozenBackbone:
-    return FrozenBackbone(run.setup.backbone, run.stage)
+    return FrozenBackbone(run.setup.backbone, run.stage, mixed=True)
 
 
 def inside(centres: Tensor, box: Tensor) -> Tensor:
@@ -231,22 +231,18 @@ def measure_salience(run: Survey, _: Job) -> list[Row]:
     return rows
 
 
-salience = sweep(study, "salience", [Survey(FINE_STAGE), Survey(None)], backbone, measure_salience)
-stages = {"the stage of Fig. 4": salience.stage.notna(), "the last stage": salience.stage.isna()}
-shares = {name: torch.tensor(list(salience.shares[rows])) for name, rows in stages.items()}
-area = {name: torch.tensor(list(salience.area[rows])) for name, rows in stages.items()}
+salience = sweep(study, "salience", [Survey()], backbone, measure_salience)
+shares, area = torch.tensor(list(salience.shares)), torch.tensor(list(salience.area))
 
 # %%
 salience_figure, by_alpha = style.subplots(size=(7, 4))
-for name, colour in zip(stages, (style.ORANGE, style.BLUE), strict=True):
-    points = [estimate(column) for column in shares[name].T]
-    style.band(by_alpha, Survey.alphas, points, colour, marker=".", label=name)
-by_chance = area["the last stage"].mean()
-by_alpha.axhline(by_chance, color=style.INK, linestyle=":", label="by area alone")
+points = [estimate(column) for column in shares.T]
+style.band(by_alpha, Survey.alphas, points, style.BLUE, marker=".", label="by Eq. 5")
+by_alpha.axhline(area.mean(), color=style.INK, linestyle=":", label="by area alone")
 by_alpha.set(xlabel="α", ylabel="share of the kernel (%)", ylim=(0, 100), xticks=Survey.alphas)
 by_alpha.set_title("Matches with both ends in a bird's box")
 by_alpha.legend()
-sample = f"Means and 95% intervals over {len(salience) // 2} pairs of test images."
+sample = f"Means and 95% intervals over {len(salience)} pairs of test images."
 show_figure(study, salience_figure, "alpha_salience", f"{SETUP.describe()} {sample}")
 
 # %% [markdown]
@@ -265,7 +261,7 @@ show_figure(study, salience_figure, "alpha_salience", f"{SETUP.describe()} {samp
 
 # %%
 SCALES = (1.0, 0.5)
-net = AlphaNet(FrozenBackbone(SETUP.backbone), 512, 2, alpha=2, learn=False, eps=0, scales=SCALES)
+net = AlphaNet(backbone(Survey(None)), 512, 2, alpha=2, learn=False, eps=0, scales=SCALES)
 
 
 def pyramid(index: int) -> list[Tensor]:
@@ -360,25 +356,35 @@ show_figure(study, fig10, "alpha_fig10", f"{SETUP.describe()} {scale_key}", phot
 # %% [markdown]
 # ## What held
 #
-# Eqs 5 and 6 and the sum over all pairs of scales are asserted above. A claim below is *reproduced*
-# if its 95% interval lies wholly on the paper's side of zero.
-
+# The equations are checked on the made-up maps from above.
 
 # %%
-def findings(stage: str) -> str:
-    average, bilinear = (shares[stage][:, Survey.alphas.index(alpha)] for alpha in (1, 2))
-    salient, focused = estimate(average - area[stage]), estimate(bilinear - average)
-    return (
-        f"- At {stage}, α=1 puts {salient:+} points more on the birds than their area would "
-        f"({verdict(salient, 'higher')}), and α=2 another {focused:+} "
-        f"({verdict(focused, 'higher')})."
-    )
+claims, bilinear = Claims(study), AlphaPool(2, learn=False, eps=0)
+says = "The kernel is a sum over pairs of locations"
+claims.equation(
+    "Alpha Eq. 5", says, kernel(y, other, 3).mean(), pool(one_map)[0] @ pool(other_map)[0]
+)
+says = "Close, strong features match (read without the stray sum)"
+claims.equation("Alpha Eq. 6", says, (strengths - torch.cdist(y, other) ** 2) / 2, y @ other.T)
+jointly = bilinear([one_map, other_map])[0]
+both_scales = torch.cat([y, other])
+says = "Joint pooling matches across scales"
+claims.equation(
+    "Alpha Fig. 10", says, kernel(both_scales, both_scales, 2).mean(), jointly @ jointly
+)
 
-
+where = Setting(SETUP.briefly(), SETUP.papers_own), "alpha_salience.png"
+at_1, at_2 = (shares[:, Survey.alphas.index(alpha)] for alpha in (1, 2))
+for says, what, more in [
+    ("Matching favours salient regions", "α=1 minus their area", at_1 - area),
+    ("Bilinear pooling does so more", "α=2 minus α=1", at_2 - at_1),
+]:
+    what = f"the birds' share, {what}, in points"
+    claims.add("Alpha Fig. 4", says, what, estimate(more), "higher", *where)
+claims.show()
 say(
-    "\n".join(map(findings, stages))
-    + f"\n- Halving the larger bird gives a stronger best match than either same-scale comparison "
-    f"in {(across.gain > 0).sum()} of {len(across)} classes."
+    "Halving the larger bird gives a stronger best match than either same-scale comparison in "
+    f"{(across.gain > 0).sum()} of {len(across)} classes."
 )
 
 # %% [markdown]
@@ -387,5 +393,6 @@ say(
 #
 # ## To try
 #
-# - Set `FINE_STAGE = None` to draw Fig. 4 at the last stage.
-# - Pair photos of *different* classes. Do the strongest matches still join head to head?
+# - Set `STAGE = -3` to match one stage earlier, where a VGG has 56×56 locations.
+# - Give `draw_column` two photos of *different* classes. Do the strongest matches still join head
+#   to head?

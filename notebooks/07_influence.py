@@ -11,17 +11,18 @@
 #
 # A linear classifier's score is a sum over its training images, and with α-pooling each of those
 # terms is a sum over pairs of regions. So a decision can be traced to "this beak looks like that
-# beak". We derive the split of Simon et al., find that it does not add up to the score, and mend
-# it. Equation and figure numbers are those of their *Generalized orderless pooling performs
+# beak". We derive the split of Simon et al., and extend it to the normalised classifier that they
+# use. Equation and figure numbers are those of their *Generalized orderless pooling performs
 # implicit salient matching*.
 #
-# In short: the paper's Eq. 4 ignores the classifier's normalisation, and one weight matrix puts
-# that right. Even so, the paper's view shows one spot five times, and nearly the same few training
-# images for every photo of a class. So we end by turning the sum round, into **reasons**: the few
-# regions of this photo that made its score, each with the training regions that look like it.
+# In short: the paper's Eq. 4 holds under its premise, a linear layer directly on the pool. Their
+# classifier has a root and an L2 norm in between, and one weight matrix takes those into account.
+# Even so, the paper's view shows one spot five times, and nearly the same few training images for
+# every photo of a class. So we end by turning the sum round, into **reasons**: the few regions of
+# this photo that made its score, each with the training regions that look like it.
 #
-# It takes about five minutes with the stored results, and its photo figures need the data set.
-# Measuring everything again takes under an hour on one core; each sweep prints its own time.
+# With the stored results and cached feature maps it takes about five minutes, and its photo figures
+# need the data set. Measuring everything again takes under an hour on one core.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -48,9 +49,10 @@ from orderless.lab.runs.study import Study
 from orderless.lab.runs.sweep import sweep
 from orderless.lab.runs.training import Job, Row
 from orderless.lab.show import style
+from orderless.lab.show.claims import Claims, Setting
 from orderless.lab.show.display import say, show_figure, show_table
 from orderless.lab.show.progress import progress
-from orderless.lab.show.stats import estimate, verdict
+from orderless.lab.show.stats import estimate
 
 study = Study("07_influence", profile, device, retrain, seeds=seeds)
 _ = torch.manual_seed(0)
@@ -131,8 +133,9 @@ eq4 = beta[:, 0, None, None] * (y @ test_y.T) ** 2 / (6 * 6)
 assert_close(eq4.sum((1, 2)), beta[:, 0] * (pooled[:12] @ pooled[12]))
 
 # %% [markdown]
-# But the paper's classifier, like ours, sees $A$ after a signed square root and an L2
-# normalisation. Eq. 4 ignores both, so its terms add up to something else.
+# That is the premise which the paper states, and under it Eq. 4 is exact. But the classifier of its
+# experiments, like ours, sees $A$ after a signed square root and an L2 normalisation. There the
+# terms add up to something else.
 
 # %%
 assert not torch.isclose(eq4.sum(), influence.sum(), rtol=0.05)
@@ -169,11 +172,12 @@ assert_close(pair_kernel(y[0], y[0], test_y, test_y, scales[0] * scales[12]), ke
 #
 # ## On real birds
 #
-# The backbone is frozen. `Explainer.fit` describes each training photo, picks λ by cross-validation
-# on those photos, and fits the last layer.
+# The backbone is the paper's VGG16, frozen. `Explainer.fit` describes each training photo, picks λ
+# by cross-validation on those photos, down to 1e-7, and fits the last layer. `standard` explains
+# five test photos of each class.
 
 # %%
-SETUP = bird_setup(study)
+SETUP = bird_setup(study, "vgg16.tv_in1k")
 
 
 @dataclass(frozen=True)
@@ -183,11 +187,12 @@ class Run:
     norm: str = "root"
     seed: int = 0
     setup: BirdSetup = SETUP
+    tested: int | None = study.pick(quick=None, standard=5, paper=None)  # photos of each class
 
 
 def network(run: Run, classes: int = 20) -> AlphaNet:
     head = {"alpha": run.alpha, "dim": run.dim, "norm": run.norm, "seed": run.seed}
-    return AlphaNet(FrozenBackbone(run.setup.backbone), 512, classes, **head)
+    return AlphaNet(FrozenBackbone(run.setup.backbone, mixed=True), 512, classes, **head)
 
 
 @partial(Remembered, most=1)  # each one holds all its descriptors
@@ -198,6 +203,7 @@ def fitted(run: Run) -> Explainer:
 
 # %% tags=["photos"]
 train_set, test_set = SETUP.load()
+test_set = test_set.per_class(Run.tested) if Run.tested else test_set
 explainer, first_photo = fitted(Run()), test_set[0][0]
 first = explainer.explain(first_photo)
 pd.DataFrame(
@@ -229,7 +235,7 @@ say(
 # ## The paper's view
 #
 # **Which images?** All descriptors share a large common part, so $\langle z_k, \tilde z \rangle$
-# varies little, and the paper's rule, to rank by influence, mostly finds the class's largest β.
+# varies little, and the paper's rule, to rank by influence, often finds the class's largest β.
 # Since $\sum_k \beta_{kc} = 0$, we may subtract the mean training descriptor $\bar z$ without
 # changing the total. The **specific** influence $\beta_{kc} \langle z_k - \bar z, \tilde z \rangle$
 # is what `matches` are ranked by, among the images that support the class.
@@ -243,7 +249,7 @@ assert_close(first.specific.sum(), first.influence.sum(), atol=1e-5 * magnitude.
 # its γ over the summed influence of all supporting images. The other images take nearly all of that
 # sum away again, so a share of it is not a share of the score.
 #
-# Now we explain every test photo at several α, both our way and the paper's: by Eq. 4 throughout.
+# Now we explain the test photos at several α, both our way and the paper's: by Eq. 4 throughout.
 
 
 # %%
@@ -282,7 +288,7 @@ def explain_all(run: Run, job: Job) -> list[Row]:
 
 
 # %%
-ALPHAS = study.pick(quick=[2, 1, 3], standard=[2, 1, 1.5, 2.5, 3], paper=[2, 1, 1.5, 2.5, 3])
+ALPHAS = study.pick(quick=[2, 1, 3], standard=[2, 1, 3], paper=[2, 1, 1.5, 2.5, 3])
 decisions = sweep(study, "decisions", [Run(float(alpha)) for alpha in ALPHAS], network, explain_all)
 by_alpha = {alpha: own.reset_index() for alpha, own in decisions.groupby("alpha")}
 bilinear = by_alpha[2]
@@ -291,9 +297,6 @@ summary = {
     for alpha, own in by_alpha.items()
 }
 show_table(study, pd.DataFrame(summary).T.rename_axis("α"), "alpha_influence_accuracy")
-
-# %% [markdown]
-# A λ of 1e-7 is the smallest on offer. Where it wins, the held-out loss was still falling.
 
 # %% [markdown]
 # ### Fig. 1
@@ -365,7 +368,7 @@ heat_key = (
 show_figure(study, contrast_figure, "alpha_contrast", f"{SETUP.describe()} {heat_key}", photo=True)
 
 # %% [markdown]
-# ## How far off is Eq. 4, and does the ranking depend on the photo?
+# ## How far off is Eq. 4 beyond its premise, and does the ranking depend on the photo?
 #
 # Eq. 4 has other units than the score, which would be harmless if the two were proportional. And a
 # ranking explains *this* photo only if it changes with the photo.
@@ -384,7 +387,7 @@ distinct.set(ylabel="training images", title="Different images ranked first")
 by_beta = [estimate(100 * (tops[name] == bilinear.largest_beta)) for name in RANKINGS]
 fixed.bar(RANKINGS, [e.mean for e in by_beta], yerr=[e.margin for e in by_beta], color=colours)
 fixed.set(ylabel="test images (%)", ylim=(0, 100), title="The first is just the class's largest β")
-tested = f"All {len(bilinear)} test images; 95% intervals over them."
+tested = f"{len(bilinear)} test images; 95% intervals over them."
 show_figure(study, checks, "alpha_influence_checks", f"{SETUP.describe()} α=2. {tested}")
 
 # %% [markdown]
@@ -537,26 +540,48 @@ show_figure(study, reasons_figure, "reasons_birds", f"{SETUP.describe()} α=2.",
 # ## What held
 
 # %%
-rise = {c: estimate(by_alpha[3][c] - by_alpha[1][c]) for c in ("eq4_share", "share")}
 same_pair = {norm: estimate(own["same strongest pair"]) for norm, own in compact.groupby("norm")}
 specific_tops, influence_tops, eq4_tops = (tops[name] for name in RANKINGS)
 say(
-    f"- **Eq. 3 holds**, and the exact γ add up to the logit.\n"
-    f"- **Eq. 4 does not add up to the score.** Over the test photos, its sum for the predicted "
+    f"- **Beyond its premise, Eq. 4 does not add up to the score.** Its sum for the predicted "
     f"class has a correlation of {bilinear.score.corr(bilinear.eq4_score):.2f} with the real one. "
-    f"It favours another class for {1 - bilinear.eq4_same_class.mean():.0%} of them (biases "
+    f"It favours another class for {1 - bilinear.eq4_same_class.mean():.0%} of the photos (biases "
     f"aside), and names another top training image for "
     f"{(eq4_tops != influence_tops).mean():.0%}.\n"
     f"- **Rankings.** For {len(tops)} photos, influence puts {influence_tops.nunique()} different "
     f"training images first, Eq. 4 {eq4_tops.nunique()}, and specific influence "
     f"{specific_tops.nunique()}.\n"
-    f"- **A larger α concentrates the evidence:** from α=1 to 3 the top match's share changes by "
-    f"{rise['eq4_share']:+} points by Eq. 4 ({verdict(rise['eq4_share'], 'higher')}), and by "
-    f"{rise['share']:+.2f} points by the exact γ ({verdict(rise['share'], 'higher')}). There it "
-    f"ends at {estimate(by_alpha[3].share)}% of the supporting evidence.\n"
     f"- **Compact forms** find the full form's strongest pair for {same_pair['root']}% of the "
     f"photos with the root first, and {same_pair['root-after-sketch']}% in the paper's order."
 )
+
+# %% [markdown]
+# For Eq. 4 we fit the toy's last layer directly on the pool, as its premise asks.
+
+# %%
+claims, direct = Claims(study), fit_dual(pooled[:12], labels, l2=L2)
+optimal = (F.one_hot(labels) - direct.logits(pooled[:12]).softmax(1)).T @ pooled[:12] / (L2 * 12)
+by_images = (pooled[:12] @ pooled[12]) @ direct.beta
+claims.equation(
+    "Alpha Eq. 3", "A score is a sum over training images", by_images, optimal @ pooled[12]
+)
+by_pairs = ((y @ test_y.T) ** 2).mean((1, 2)) @ direct.beta
+says = "And over pairs of regions, if the last layer sits directly on the pool"
+claims.equation("Alpha Eq. 4", says, by_pairs, optimal @ pooled[12], key=True)
+
+setting = Setting(SETUP.briefly(), SETUP.papers_own)
+says, what = "A few regions weigh much", "the top match's share at α=2, in %"
+found = estimate(bilinear.eq4_share)
+claims.add("Alpha Fig. 2", says, what, found, "higher", setting, "alpha_fig2.png", bound=10)
+says, where = "A larger α concentrates the evidence", (setting, "alpha_fig7_shares.png")
+for column, by, test in [
+    ("eq4_share", "Eq. 4", {"claimed": 23.2 - 11.2}),
+    ("share", "the exact γ", {}),
+]:
+    what = "the top match's share, α=3 minus α=1, in points"
+    found = estimate(by_alpha[3][column] - by_alpha[1][column])
+    claims.add("Alpha Fig. 7", f"{says}, by {by}", what, found, "higher", *where, **test)
+claims.show()
 
 # %% [markdown]
 # ## To try

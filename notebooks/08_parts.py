@@ -13,15 +13,15 @@
 # head, belly and so on, and the matches add up to a small matrix of parts against parts. Simon et
 # al. read three things from it: a deeper backbone, a larger α and fine-tuning each move the weight
 # from the background to the head. We check the tool on drawn birds, where we know the answer, and
-# then repeat their Figs 3, 8 and 9 with **ResNets in place of VGGs**.
+# then repeat their Figs 3, 8 and 9 with VGG16, on **20 of CUB's 200 classes**.
 #
-# In short: a larger α moves much of the weight from the background to the head, as in the paper.
-# Our deeper backbone does the opposite. Two epochs of fine-tuning change little, and the two
-# measures disagree on its direction.
+# In short: by the paper's measure, a larger α and a deeper backbone both move much of the weight
+# from the background to the head, as it says. Fine-tuning the last block moves a little the other
+# way. But that measure shows what two photos have in common, not what decided: it picks the head
+# even when the class is drawn on the belly. In the whole score, head against head leads at every α.
 #
 # With the stored results this notebook takes about a minute, and its first figure needs the data
-# set. Measuring everything again takes about 25 minutes on one core; each sweep prints its own
-# time.
+# set. Measuring everything again takes under an hour on one core.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -39,23 +39,24 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 import torch
+from matplotlib.colors import CenteredNorm, PowerNorm
 from matplotlib.patches import Patch
 from torch import Tensor, nn
 from torch.testing import assert_close
 
 from orderless import AlphaNet, Explainer
-from orderless.alpha import TimmBackbone
 from orderless.influence import Parts, fit_dual, part_matrix
 from orderless.lab.data.cub import Cub
 from orderless.lab.data.tasks import Task
-from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone
+from orderless.lab.runs.frozen import CHANNELS, TRUNK, FrozenBackbone, trainable
 from orderless.lab.runs.study import Study
 from orderless.lab.runs.sweep import sweep
 from orderless.lab.runs.training import Job, Row, mixed_precision
-from orderless.lab.runs.two_step import Recipe, fit_everything, fit_last_layer
+from orderless.lab.runs.two_step import Recipe, TwoSteps
 from orderless.lab.show import style
-from orderless.lab.show.display import show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, estimate, verdict
+from orderless.lab.show.claims import Claims, Setting
+from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
+from orderless.lab.show.stats import estimate
 
 study = Study("08_parts", profile, device, retrain, executor, threads)
 _ = torch.manual_seed(0)
@@ -102,17 +103,16 @@ assert_close(by_parts.sum(), toy.explain(toy_image, target=0).influence[0], rtol
 # %% [markdown]
 # ## The masks
 #
-# CUB marks fifteen points on each bird, and a box around it. The paper does not say how it made
-# regions of them. Our rule has no setting to tune but one distance:
+# CUB marks fifteen points on each bird, and a box around it. The paper has three parts, and does
+# not say how it made regions of them. Our rule has one distance, which we did not tune:
 #
-# - A pixel outside the box is **background**. So is one that is further from every visible point
-#   than a quarter of the box's mean side, which trims the box's corners.
-# - Every other pixel goes to its nearest visible point. Beak, crown, forehead, eyes, nape and
-#   throat make the **head**; belly and breast the **belly**; back, wings, legs and tail the
-#   **rest**.
+# - Each pixel in the box goes to its nearest visible point, unless that is further off than a
+#   quarter of the box's mean side.
+# - Beak, crown, forehead, eyes, nape and throat make the **head**; belly and breast the **belly**.
+# - All else is the **background**, which so includes the back, wings, legs and tail.
 
 # %%
-PARTS = ["head", "belly", "rest", "background"]
+PARTS = ["head", "belly", "background"]
 HEAD = ["beak", "crown", "forehead", "left eye", "right eye", "nape", "throat"]
 PART_OF = dict.fromkeys(HEAD, "head") | dict.fromkeys(["belly", "breast"], "belly")
 
@@ -120,11 +120,14 @@ PART_OF = dict.fromkeys(HEAD, "head") | dict.fromkeys(["belly", "breast"], "bell
 def masks_of(birds: Any, index: int) -> Tensor:
     """Booleans (part, height, width) that cover the photo once. Drawn birds know their own."""
     if not isinstance(birds, Cub):
-        return torch.stack([birds.masks(index)[part] for part in PARTS])
+        own = birds.masks(index)
+        return torch.stack([own["head"], own["belly"], own["rest"] | own["background"]])
     points, (corner, opposite) = birds.parts(index), birds.box(index).view(2, 2)
     pixels = torch.cartesian_prod(*[torch.arange(birds.size) + 0.5] * 2).flip(1)  # as (x, y)
     distance, nearest = torch.cdist(pixels, torch.stack([*points.values()])).min(1)
-    owners = torch.tensor([PARTS.index(PART_OF.get(name, "rest")) for name in points])[nearest]
+    owners = torch.tensor([PARTS.index(PART_OF.get(name, "background")) for name in points])[
+        nearest
+    ]
     inside = ((corner <= pixels) & (pixels <= opposite)).all(1)
     owners[~inside | (distance > (opposite - corner).mean() / 4)] = PARTS.index("background")
     return (owners == torch.arange(len(PARTS))[:, None]).view(-1, birds.size, birds.size)
@@ -137,30 +140,34 @@ BIRDS = study.pick(
 
 # %% tags=["photos"]
 shown_birds = BIRDS.load()[1]
-TINTS = torch.tensor([style.RED, style.YELLOW, style.SKY])
+TINTS = torch.tensor([style.RED, style.YELLOW])
 
 masks_figure, frames = style.subplots(2, 5, size=(11, 5.1))
 for axes, place in zip(frames.flat, np.linspace(0, len(shown_birds) - 1, 10), strict=True):
     photo, masks = shown_birds[int(place)][0], masks_of(shown_birds, int(place))
     assert masks.sum(0).eq(1).all()
-    tint = torch.einsum("phw,pc->chw", masks[:3].float(), TINTS.float())
-    style.picture(axes, photo.where(masks[3], 0.55 * photo + 0.45 * tint))
+    tint = torch.einsum("phw,pc->chw", masks[:2].float(), TINTS.float())
+    style.picture(axes, photo.where(masks[2], 0.55 * photo + 0.45 * tint))
 key = [Patch(color=tint, label=part) for part, tint in zip(PARTS, TINTS.tolist(), strict=False)]
-masks_figure.legend(handles=key, loc="outside upper center", ncols=3, frameon=False)
+masks_figure.legend(handles=key, loc="outside upper center", ncols=2, frameon=False)
 masks_footer = f"{BIRDS.describe()}, at {BIRDS.size} pixels. Ten evenly spaced test photos."
 show_figure(study, masks_figure, "alpha_part_masks", masks_footer, photo=True)
 
 # %% [markdown]
 # The masks are rough, and a location sees far more than its own cell. So "background" means
-# locations *centred* off the bird, which may still be looking at it.
+# locations *centred* off the head and belly, which may still be looking at them.
 #
-# ## Two measures
+# ## Three measures
 #
-# For each test photo we take the ten training photos with the most influence on the predicted
-# class, add up their matrices, and divide by the total. Then we average over the test photos. The
-# paper words its measure in three ways; we read it as Eq. 5's kernel, without β or the
-# normalisation. The exact measure sums γ. Both use the same ten photos. Beside them we put the
-# share of the **area**, which is what a matrix would show if all locations counted alike.
+# - **The paper's.** For each test photo, take the ten training photos with the most influence on
+#   the predicted class, and add up their matrices. The paper words this in three ways; we read it
+#   as Eq. 5's kernel, without β or the normalisation.
+# - **The same ten photos, exactly.** Add up their γ instead.
+# - **The whole score.** Add up the γ of *all* training photos, those that speak against the class
+#   included. This matrix sums to the logit, less its bias.
+#
+# We divide each matrix by its total, and average over the test photos. The share of the **area** is
+# what a matrix would show if all locations counted alike.
 
 
 # %%
@@ -186,6 +193,7 @@ def contributions(net: AlphaNet, photos: Any, test: Any, job: Job) -> list[Row]:
         totals = {
             "Eq. 5": sum(part_matrix(own, known(k), exact=False) for k in top),
             "exact": sum(beta[k] * part_matrix(own, known(k)) for k in top),
+            "score": sum(beta[k] * part_matrix(own, known(k)) for k in range(len(photos))),
             "area": sum(own.area.outer(known(k).area) for k in top),
         }
         shares = {
@@ -197,39 +205,38 @@ def contributions(net: AlphaNet, photos: Any, test: Any, job: Job) -> list[Row]:
 
 
 # %%
-RESNET = "resnet18.a1_in1k"
-SHALLOW, DEEP = study.pick(
-    quick=(RESNET, RESNET),
-    standard=(RESNET, "resnet50.a1_in1k"),
-    paper=("vgg11.tv_in1k", "vgg16.tv_in1k"),
-)
+RESNET, VGG = "resnet18.a1_in1k", "vgg16.tv_in1k"
 
 
 @dataclass(frozen=True)
 class Run:
     task: Task = BIRDS
-    backbone: str = study.pick(quick=SHALLOW, standard=SHALLOW, paper=DEEP)
+    backbone: str = study.pick(quick=RESNET, standard=VGG, paper=VGG)
+    trunk_only: bool = False  # True leaves out the backbone's last block
     alpha: float = 2.0
-    epochs: int = 0  # of fine-tuning
-    norm: str = study.pick(quick="root", standard="root", paper="root-after-sketch")
+    recipe: Recipe | None = None  # of fine-tuning
     seed: int = 0
 
 
 def network(run: Run, classes: int = 2) -> AlphaNet:
-    backbone = FrozenBackbone(run.backbone, mixed=True, keep=run.backbone == Run.backbone)
-    head = {"alpha": run.alpha, "learn": False, "dim": 8192, "norm": run.norm, "seed": run.seed}
-    return AlphaNet(backbone, CHANNELS[run.backbone], classes, **head)
+    backbone = FrozenBackbone(run.backbone, TRUNK if run.trunk_only else None, mixed=True)
+    head = {"alpha": run.alpha, "learn": False, "dim": 8192, "norm": "root-after-sketch"}
+    return AlphaNet(backbone, CHANNELS[run.backbone], classes, seed=run.seed, **head)
 
 
 def measure(run: Run, job: Job) -> list[Row]:
     photos, test = run.task.load()
-    net = network(run, len(photos.class_names)).to(job.device)
-    if run.epochs:  # in the two steps of the fine-tuning notebook
-        fit_last_layer(job, net, photos, Recipe(run.epochs))
-        net.backbone = TimmBackbone(run.backbone).to(job.device, memory_format=torch.channels_last)
-        if fit_everything(job, net, photos, Recipe(run.epochs), lambda _: {})[-1].get("diverged"):
+    net, tuning = network(run, len(photos.class_names)).to(job.device), {}
+    if run.recipe:
+        net.backbone = trainable(run.backbone, run.recipe.last_block, job.device)
+        steps = TwoSteps(job, net, photos, run.recipe)
+        steps.fit_last_layer()
+        epochs = steps.fit_everything(lambda _: {})
+        if epochs[-1].get("diverged"):
             return [{"diverged": True}]
-    return contributions(net.eval(), photos, test, job)
+        tuning = {"losses": [epochs[0]["loss"], epochs[-1]["loss"]]}
+        tuning["beyond_decay"] = round(steps.beyond_decay(), 2)
+    return [row | tuning for row in contributions(net.eval(), photos, test, job)]
 
 
 def measured(name: str, runs: dict[str, Run]) -> dict[str, pd.DataFrame]:
@@ -241,7 +248,11 @@ def measured(name: str, runs: dict[str, Run]) -> dict[str, pd.DataFrame]:
 # name stands its sum, which is that part's whole share.
 
 # %%
-MEASURES = {"Eq. 5": "The paper's measure", "exact": "The exact measure", "area": "Area"}
+MEASURES = {
+    "Eq. 5": "The paper's measure",
+    "exact": "Ten photos, exactly",
+    "score": "The whole score",
+}
 
 
 def matrices(photos: pd.DataFrame, measure: str) -> np.ndarray:
@@ -249,32 +260,36 @@ def matrices(photos: pd.DataFrame, measure: str) -> np.ndarray:
     return np.array(list(photos[measure]))
 
 
-def draw(columns: dict[str, pd.DataFrame], name: str, footer: str) -> None:
-    """A row for each measure and a column for each model; then the area, for the last model."""
-    figure, grid = style.subplots(2, len(columns) + 1, size=(3.5 * len(columns) + 3.5, 6.4))
-    models = list(columns.items())
-    for row, measure in zip(grid, ["Eq. 5", "exact"], strict=True):
-        cells = [(title, photos, measure) for title, photos in models]
-        for axes, (title, photos, key) in zip(
-            row, [*cells, ("", models[-1][1], "area")], strict=True
-        ):
-            mean = matrices(photos, key).mean(0)
-            names = [
-                f"{part}\n{total:.0f}%" for part, total in zip(PARTS, mean.sum(1), strict=True)
-            ]
-            labels = {"xticklabels": [*PARTS[:3], "backgr."], "yticklabels": names}
-            shading = {"cmap": "Greys" if key == "area" else "Blues", "vmin": 0, "vmax": 60}
-            sns.heatmap(mean, annot=True, fmt=".1f", cbar=False, ax=axes, **labels, **shading)
-            axes.set(title=f"{title}\n{MEASURES[key]} (%)", xlabel="training part")
-            axes.tick_params(rotation=0)
-        row[0].set_ylabel("test part")
-    grid[1, -1].remove()
-    show_figure(study, figure, name, f"{footer} Means over {len(models[0][1])} test photos.")
-
-
 def share(photos: pd.DataFrame, measure: str, part: str) -> np.ndarray:
     """For each test photo, the share of that part matched with itself."""
     return matrices(photos, measure)[:, PARTS.index(part), PARTS.index(part)]
+
+
+def draw(columns: dict[str, pd.DataFrame], name: str, footer: str) -> None:
+    """A row for each measure and a column for each model; then the last minus the first."""
+    figure, grid = style.subplots(3, len(columns) + 1, size=(3.6 * len(columns) + 3.6, 8.8))
+    for (*row, last), measure in zip(grid, MEASURES, strict=True):
+        means = {title: matrices(photos, measure).mean(0) for title, photos in columns.items()}
+        shading = PowerNorm(0.6, vmin=0, vmax=np.max([*means.values()]), clip=True)
+        for axes, (title, mean) in zip(row, means.items(), strict=True):
+            draw_matrix(axes, mean, f"{title}\n{MEASURES[measure]} (%)", "", "Blues", shading)
+        before, *_, after = means.values()
+        change = after - before
+        both_ways = CenteredNorm(halfrange=max(5, abs(change).max()))
+        draw_matrix(last, change, "Last minus first\n(points)", "+", "RdBu_r", both_ways)
+        row[0].set_ylabel("test part")
+    photos = [*columns.values()][-1]
+    areas = [f"{share(photos, 'area', part).mean():.1f}%" for part in PARTS]
+    sample = f"Means over {len(photos)} test photos. By area, the diagonal is {', '.join(areas)}."
+    show_figure(study, figure, name, f"{footer} {sample}")
+
+
+def draw_matrix(axes: Any, matrix: np.ndarray, title: str, sign: str, cmap: str, norm: Any) -> None:
+    names = [f"{part}\n{total:{sign}.0f}" for part, total in zip(PARTS, matrix.sum(1), strict=True)]
+    look = {"xticklabels": PARTS, "yticklabels": names, "cmap": cmap, "norm": norm}
+    sns.heatmap(matrix, annot=True, fmt=f"{sign}.1f", cbar=False, ax=axes, **look)
+    axes.set(title=title, xlabel="training part")
+    axes.tick_params(rotation=0)
 
 
 # %% [markdown]
@@ -284,39 +299,49 @@ def share(photos: pd.DataFrame, measure: str, part: str) -> np.ndarray:
 # means anything, moving the bars from the head to the belly must move the weight with them.
 
 # %%
-DRAWN_SIZE = study.pick(quick=192, standard=320, paper=320)
+DRAWN_SIZE = study.pick(quick=256, standard=448, paper=448)
+CUES = {"head": "drawn", "belly": "drawn-belly"}
 cued = measured(
-    "drawn",
-    {
-        f"Bars on the {part}": Run(Task(data, DRAWN_SIZE), RESNET, norm="root")
-        for part, data in [("head", "drawn"), ("belly", "drawn-belly")]
-    },
+    "drawn", {f"Bars on the {part}": Run(Task(data, DRAWN_SIZE)) for part, data in CUES.items()}
 )
-draw(
-    cued,
-    "alpha_parts_drawn",
-    f"Synthetic drawn birds. Frozen {RESNET} at {DRAWN_SIZE} pixels, α=2.",
-)
+drawn_footer = f"Synthetic drawn birds. Frozen {Run.backbone} at {DRAWN_SIZE} pixels, α=2."
+draw(cued, "alpha_parts_drawn", drawn_footer)
 
 # %%
-on_head, on_belly = cued.values()
-for kind in ("Eq. 5", "exact"):
-    assert estimate(share(on_head, kind, "head") - share(on_belly, kind, "head")).low > 0
-    assert estimate(share(on_belly, kind, "belly") - share(on_head, kind, "belly")).low > 0
+for (cue, photos), other in zip(zip(CUES, cued.values(), strict=True), reversed(CUES), strict=True):
+    assert estimate(share(photos, "score", cue) - share(photos, "score", other)).low > 0
+on_belly = {
+    kind: [f"{share(cued['Bars on the belly'], kind, part).mean():.1f}%" for part in PARTS[:2]]
+    for kind in MEASURES
+}
+say(
+    "With the bars on the belly, the head and the belly get {} and {} by the paper's measure, and "
+    "{} and {} of the whole score.".format(*on_belly["Eq. 5"], *on_belly["score"])
+)
+
+# %% [markdown]
+# The whole score follows the bars, and we assert that. The other two measures need not. They count
+# only photos that support the class, so they find what those have *in common* with the test photo.
+# Every drawn bird has the same black eye and beak, which match well and tell no class from another.
+# The photos of the other classes match them just as well, with a negative β, and take that share
+# away again. So read the paper's matrices as likeness, and the last row as what decided.
 
 # %% [markdown]
 # ## Fig. 3: two backbones
 #
 # The paper finds 25% for head against head in VGG16 (42% elsewhere in its text), and 31% for
-# background against background in the shallower VGG-M (42% in the caption).
+# background against background in the shallower VGG-M (42% in the caption). timm has no VGG-M. In
+# its place stands VGG16 without its last three convolutions, or in the `paper` profile VGG11.
 
 # %%
 SETTING = f"{BIRDS.describe()}, at {BIRDS.size} pixels, sketched to 8,192 entries."
-backbones = measured(
-    "birds", {f"shallow: {SHALLOW}": Run(backbone=SHALLOW), f"deep: {DEEP}": Run(backbone=DEEP)}
+SHALLOW = study.pick(
+    quick=Run(seed=1), standard=Run(trunk_only=True), paper=Run(backbone="vgg11.tv_in1k")
 )
-stand_ins = "They stand in for the paper's VGG-M, with 31% background, and VGG16, with 25% head."
-draw(backbones, "alpha_fig3", f"{SETTING} Frozen backbones at α=2. {stand_ins}")
+shallow = SHALLOW.backbone + ", cut short" * SHALLOW.trunk_only
+backbones = measured("birds", {f"shallow: {shallow}": SHALLOW, f"deep: {Run.backbone}": Run()})
+theirs = "In the paper, VGG-M has 31% background, and VGG16 25% head."
+draw(backbones, "alpha_fig3", f"{SETTING} Frozen backbones at α=2. {theirs}")
 
 # %% [markdown]
 # ## Fig. 8: a larger α
@@ -329,16 +354,29 @@ draw(alphas, "alpha_fig8", f"{SETTING} Frozen {Run.backbone}. {theirs}")
 # %% [markdown]
 # ## Fig. 9: fine-tuning
 #
-# We fine-tune the whole network with α fixed at 2, by the two steps of
-# [the fine-tuning notebook](10_fine_tuning.ipynb), and then fit the last layer again.
+# We fine-tune with α fixed at 2, by the two steps of
+# [the fine-tuning notebook](10_fine_tuning.ipynb) and with its economies: in `standard`, only the
+# last block learns. Then we fit the last layer again. That notebook also explains the control with
+# weight decay alone.
 
 # %%
-EPOCHS = study.pick(quick=1, standard=2, paper=50)
-tuning = measured("birds", {"frozen": Run(), "fine-tuned": Run(epochs=EPOCHS)})
-tuned_footer = (
-    f"{Run.backbone} at α=2, in place of VGG16; one run of {EPOCHS} whole-network epochs."
+RECIPE = study.pick(
+    quick=Recipe(1, views=1), standard=Recipe(10, last_block=True, views=3), paper=Recipe(50)
 )
-draw(tuning, "alpha_fig9", f"{SETTING} {tuned_footer}")
+tuning = measured("birds", {"frozen": Run(), "fine-tuned": Run(recipe=RECIPE)})
+trained = (
+    f"one run of {RECIPE.epochs} epochs, {'last block' if RECIPE.last_block else 'whole network'}"
+)
+draw(tuning, "alpha_fig9", f"{SETTING} {Run.backbone} at α=2; {trained}.")
+
+# %%
+tuned = tuning["fine-tuned"].iloc[0]
+assert tuned.beyond_decay > study.pick(quick=0.01, standard=1, paper=1)
+say(
+    f"The training loss went from {tuned.losses[0]:.3f} in the first epoch to "
+    f"{tuned.losses[1]:.3f} in the last. Every convolution that learns ended at least "
+    f"{tuned.beyond_decay:.0f} times as far from the control as the control from its start."
+)
 
 # %% [markdown]
 # ## All in one table
@@ -353,7 +391,7 @@ def summary(models: dict[str, pd.DataFrame]) -> pd.DataFrame:
         | {
             (f"{part} with {part}", kind): f"{estimate(share(photos, kind, part))}"
             for part in ("head", "background")
-            for kind in MEASURES
+            for kind in [*MEASURES, "area"]
         }
         for title, photos in models.items()
     }
@@ -363,15 +401,15 @@ def summary(models: dict[str, pd.DataFrame]) -> pd.DataFrame:
 every = {
     **alphas,
     "α=2, fine-tuned": tuning["fine-tuned"],
-    f"α=2, {DEEP}": [*backbones.values()][1],
+    f"α=2, {shallow}": backbones[f"shallow: {shallow}"],
 }
 show_table(study, summary(every).rename_axis(Run.backbone), "alpha_parts_table")
 
 
 # %%
 def paper_summary(runs: pd.DataFrame) -> pd.DataFrame:
-    stored = runs.groupby(["backbone", "alpha", "epochs"])
-    return summary({"{}, α={:g}, {} epochs".format(*key): own for key, own in stored})
+    stored = runs.groupby(["backbone", "alpha", runs.recipe.notna()])
+    return summary({"{}, α={:g}, tuned: {}".format(*key): own for key, own in stored})
 
 
 show_paper_runs(study, "birds", paper_summary)
@@ -379,40 +417,28 @@ show_paper_runs(study, "birds", paper_summary)
 # %% [markdown]
 # ## What held
 #
-# Each change is in points, paired by test photo. A claim is *reproduced* if our 95% interval lies
-# wholly on the paper's side of zero, *not reproduced* if it lies wholly on the other, and
-# *inconclusive* otherwise. The intervals do not cover another fine-tuning run.
-
+# We judge by the paper's own measure. Each change is paired by test photo. The intervals do not
+# cover another fine-tuning run.
 
 # %%
-def change(models: dict[str, pd.DataFrame], kind: str, part: str) -> Estimate:
+claims = Claims(study)
+scale = f"{BIRDS.briefly()}, {Run.backbone}"
+for number, cause, models, setting, gain in [
+    (3, "A deeper backbone", backbones, Setting(f"{scale} against {shallow}"), None),
+    (8, "α=2 in place of 1", alphas, Setting(scale, BIRDS.papers_own), 42 - 9),
+    (9, "Fine-tuning", tuning, Setting(f"{scale}, {trained}", BIRDS.papers_own), None),
+]:
     first, *_, last = models.values()
-    return estimate(share(last, kind, part) - share(first, kind, part))
-
-
-def judged(difference: Estimate, claimed: str) -> str:
-    return f"{verdict(difference, claimed)}: {difference:+}"
-
-
-claims = {
-    (cause, effect): {
-        MEASURES[kind]: judged(change(models, kind, part), sign) for kind in ("Eq. 5", "exact")
-    }
-    for cause, models in [
-        ("A deeper backbone", backbones),
-        ("α from 1 to 2", alphas),
-        ("Fine-tuning", tuning),
-    ]
-    for effect, part, sign in [
-        ("more head", "head", "higher"),
-        ("less background", "background", "lower"),
-    ]
-}
-show_table(study, pd.DataFrame.from_dict(claims, orient="index"), "alpha_parts_claims")
+    item, where = f"Alpha Fig. {number}", (setting, f"alpha_fig{number}.png")
+    head, rest = (estimate(share(last, "Eq. 5", p) - share(first, "Eq. 5", p)) for p in PARTS[::2])
+    what, test = "change in its share, in points", {"claimed": gain, "key": number == 8}
+    claims.add(item, f"{cause}: more head", what, head, "higher", *where, **test)
+    claims.add(item, f"{cause}: less background", what, rest, "lower", *where)
+claims.show()
 
 # %% [markdown]
 # ## To try
 #
-# - Count the breast with the rest in `PART_OF`, and set `retrain`.
+# - Take the breast out of `PART_OF`, and set `retrain`.
 # - Replace the ten photos by all of the predicted class's, and set `retrain`. Does the picture
 #   change?

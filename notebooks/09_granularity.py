@@ -10,16 +10,16 @@
 # # Does the best α measure how fine-grained a task is?
 #
 # In Fig. 6 of Simon et al., scenes do best at α=1.3, actions at 1.5 and birds at 2.5. They conclude
-# that finer tasks want a larger α, and that 1.5 is a good start anywhere. We repeat the sweep on
-# **subsets, with a ResNet-18 in place of VGG16**, add aircraft, and put an interval on each best α.
+# that finer tasks want a larger α, and that 1.5 is a good start anywhere. We repeat the sweep with
+# their backbone and head, on all of Stanford 40 and on **stand-ins for the other sets**. We add
+# aircraft, and put an interval on each best α.
 #
-# In short: in part. Scenes do want a small α and birds a large one, as in the paper. But actions,
-# which should lie between them, want the largest that we tried, and so do aircraft. α=1.5 is a safe
-# start for scenes and birds, and a poor one for aircraft. With λ held fixed, a larger α looks
-# nearly twice as useful as it is.
+# In short: in part. Scenes do want a small α, and α=1.5 is a good start on all four sets. But the
+# other three curves have a flat top, so they have no one best α, and birds want no more than
+# actions do. On those three, α-pooling clearly beats a mean with the same root and L2.
 #
 # With the stored results the curves redraw in seconds. The photo figures at the end need the data
-# sets, and take a few minutes. Measuring everything again takes about half an hour on one core.
+# sets. Measuring everything again takes some hours on one core, most of it in VGG16.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -30,8 +30,9 @@ threads = 1  # per run
 
 # %%
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -40,6 +41,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from orderless import AlphaNet, Explainer
+from orderless.alpha import MeanPool
 from orderless.influence import fit_dual
 from orderless.lab.data.tasks import Task
 from orderless.lab.runs.code import Remembered
@@ -49,24 +51,32 @@ from orderless.lab.runs.study import Study
 from orderless.lab.runs.sweep import sweep
 from orderless.lab.runs.training import Job, Row
 from orderless.lab.show import style
+from orderless.lab.show.claims import Claims, Setting
 from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
+from orderless.lab.show.stats import Estimate, estimate, unpaired
 
 study = Study("09_granularity", profile, device, retrain, executor, threads)
 
 # %% [markdown]
 # ## The experiment
 #
-# The backbone is frozen, α is set by hand, and only the last layer is fitted. 15 Scenes stands in
-# for MIT Indoor 67, except in the `paper` profile.
+# As in the paper, VGG16 is frozen and sees 448 pixels, α is set by hand, and only the last layer is
+# fitted. The head is the authors': a sketch of 8,192 entries, the signed square root, then L2.
+# Beside it stands a plain mean with the same root and L2. We use all of Stanford 40, and every
+# photo of 20 birds and 20 aircraft. 15 Scenes stands in for MIT Indoor 67. The `paper` profile
+# takes the paper's sets whole.
+#
+# Two things depart from the paper. We take each photo's central square, or squeeze an aircraft into
+# one, and the backbone runs in bfloat16 where the processor has it.
 
 # %%
 TASKS = study.pick(
     quick={"scenes": Task("drawn-belly", 64), "birds": Task("drawn", 64)},
     standard={
-        "scenes": Task("scenes", 448, per_class=(30, 30)),
-        "actions": Task("actions", 448, per_class=(12, 12)),
+        "scenes": Task("scenes", 448),
+        "actions": Task("actions", 448),
         "birds": Task("cub-20", 448),
-        "aircraft": Task("aircraft-20", 448, per_class=(25, 25)),
+        "aircraft": Task("aircraft-20", 448),
     },
     paper={
         "scenes": Task("indoor", 448),
@@ -75,33 +85,36 @@ TASKS = study.pick(
         "aircraft": Task("aircraft", 448),
     },
 )
-ALPHAS = tuple(1 + step / 4 for step in range(9))
-RESNET = "resnet18.a1_in1k"
+GRID = (0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0, 4.0)
+ALPHAS = study.pick(quick=GRID[2:-1], standard=GRID, paper=GRID)
+VGG = "vgg16.tv_in1k"
 
 
 @dataclass(frozen=True)
 class Run:
     name: str
     task: Task
+    alpha: float | None = 1.5  # None: the mean
+    eps: float = 1e-3
+    splits: int = 1
     seed: int = 0
-    backbone: str = study.pick(quick=RESNET, standard=RESNET, paper="vgg16.tv_in1k")
-    norm: str = study.pick(quick="root", standard="root", paper="root-after-sketch")
-    alphas: tuple[float, ...] = study.pick(quick=ALPHAS[::2], standard=ALPHAS, paper=ALPHAS)
-    splits: int = study.pick(quick=1, standard=4, paper=8)
-    fixed_l2: float = 1e-3
-    other_eps: float = 1e-6
+    backbone: str = study.pick(quick="resnet18.a1_in1k", standard=VGG, paper=VGG)
+    l2s: tuple[float, ...] = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
+    fixed_l2: float = 5e-6  # the authors'
 
 
-def network(run: Run, alpha: float = 1.5, eps: float = 1e-3, classes: int = 2) -> AlphaNet:
+def network(run: Run, classes: int = 2) -> AlphaNet:
     backbone, channels = FrozenBackbone(run.backbone, mixed=True), CHANNELS[run.backbone]
-    head = {"alpha": alpha, "learn": False, "eps": eps, "dim": 8192, "norm": run.norm}
-    return AlphaNet(backbone, channels, classes, seed=run.seed, **head)
+    if run.alpha is None:
+        return AlphaNet(backbone, channels, classes, pool=MeanPool(), norm="root")
+    head = {"alpha": run.alpha, "learn": False, "eps": run.eps, "seed": run.seed}
+    return AlphaNet(backbone, channels, classes, dim=8192, norm="root-after-sketch", **head)
 
 
 # %% [markdown]
-# The effects are a point or two, and so is the luck of one split. So we repeat the split. The first
-# is the official one, and the second swaps its sides as far as their sizes allow. Each further pair
-# deals every class's photos anew, in the same numbers.
+# The effects are a point or two, which a few hundred test photos cannot show. So on the two small
+# sets we use a second split, which swaps the official one's sides as far as their sizes allow. Any
+# further pair would deal every class's photos anew, in the same numbers.
 
 
 # %%
@@ -122,60 +135,83 @@ torch.stack([*splits(torch.tensor([0, 0, 1, 1, 0, 0, 1, 1]), official=4, count=4
 # Two settings could pass for an effect of α.
 #
 # - **λ.** At small α all descriptors are alike, so the same penalty bites harder. We choose λ for
-#   each α and split, by cross-validation on that split's training photos. Beside it we show a fixed
-#   λ.
+#   each α and split, by cross-validation on that split's training photos. Beside it we show the
+#   authors' fixed λ.
 # - **ε.** The pool takes $(|y| + \varepsilon)^{\alpha - 1}$. Most features are exactly zero, and at
-#   α=1.25 our ε of $10^{-3}$ turns each zero into 0.18. Beside it we show $10^{-6}$, at the same λ.
+#   α=1.25 our ε of $10^{-3}$ turns each zero into 0.18. On the birds we also try $10^{-6}$.
+#
+# Each photo's feature map is kept on disk as soon as it is made, so a run that is killed resumes
+# there.
 
 
 # %%
+@partial(Remembered, most=1)
+def described(run: Run, where: torch.device) -> dict[float | None, Tensor]:
+    """Every head's descriptors of the training and then the test photos, from one pass."""
+    nets = {alpha: network(replace(run, alpha=alpha)).to(where) for alpha in (None, *ALPHAS)}
+    heads = [net.describe for net in nets.values()]
+    both = [by_each_head(nets[None], each, heads, where) for each in run.task.load()]
+    return {alpha: torch.cat(pair) for alpha, *pair in zip(nets, *both, strict=True)}
+
+
 def measure(run: Run, job: Job) -> list[Row]:
-    """For each α and variant, how many splits got each photo right."""
-    both = run.task.load()
-    settings = [(alpha, eps) for alpha in run.alphas for eps in (1e-3, run.other_eps)]
-    nets = [network(run, *setting).to(job.device) for setting in settings]
-    heads = [net.describe for net in nets]
-    described = [by_each_head(job, nets[0], each, heads) for each in both]
-    descriptors = dict(zip(settings, zip(*described, strict=True), strict=True))
+    """For each choice of λ, how many splits got each photo right."""
+    z, both = described(replace(run, alpha=None), job.device)[run.alpha], run.task.load()
     labels = torch.cat([each.labels for each in both])
-    masks, rows = [*splits(labels, len(both[0]), run.splits)], []
+    masks = torch.stack([*splits(labels, len(both[0]), run.splits)])
 
-    def row(alpha: float, variant: str, eps: float, l2s: list[float | None]) -> Row:
-        job.report(f"α={alpha}, {variant}")
-        z = torch.cat(descriptors[alpha, eps])
-        duals = [fit_dual(z[m], labels[m], l2=l2) for m, l2 in zip(masks, l2s, strict=True)]
+    def row(variant: str, **penalty: Any) -> Row:
+        duals = [fit_dual(z[mask], labels[mask], **penalty) for mask in masks]
         right = torch.stack([dual.logits(z).argmax(1).cpu() == labels for dual in duals])
-        held_out = ~torch.stack(masks)
-        counts = {"right": pack((right & held_out).sum(0)), "tested": pack(held_out.sum(0))}
-        return {"alpha": alpha, "variant": variant, "l2": [dual.l2 for dual in duals], **counts}
+        counts = {"right": pack((right & ~masks).sum(0)), "tested": pack((~masks).sum(0))}
+        return {"variant": variant, "l2": [dual.l2 for dual in duals], **counts}
 
-    for alpha in run.alphas:
-        rows.append(chosen := row(alpha, "chosen λ", 1e-3, [None] * run.splits))
-        rows.append(row(alpha, "fixed λ", 1e-3, [run.fixed_l2] * run.splits))
-        rows.append(row(alpha, "other ε", run.other_eps, chosen["l2"]))
-    return rows
+    return [row("chosen λ", among=run.l2s), row("fixed λ", l2=run.fixed_l2)]
 
 
-runs = {name: Run(name, task) for name, task in TASKS.items()}
-main = sweep(study, "main", runs.values(), network, measure)
+SPLITS = study.pick(quick={}, standard={"birds": 2, "aircraft": 2}, paper={})
+runs = {name: Run(name, task, splits=SPLITS.get(name, 1)) for name, task in TASKS.items()}
+every = [replace(run, alpha=alpha) for run in runs.values() for alpha in (None, *ALPHAS)]
+main = sweep(study, "main", every, network, measure)
+OTHER_EPS = 1e-6
+faint = [replace(runs["birds"], alpha=alpha, eps=OTHER_EPS) for alpha in ALPHAS]
+other_eps = sweep(study, "epsilon", faint, network, measure)
 
 # %% [markdown]
 # ## A paired bootstrap
 #
-# The splits share their photos, so they are not independent. We resample the *photos* instead, each
-# with its outcomes in all splits, and use the same resample at every α. Each resample gives a whole
-# curve, and so a best α. The intervals cover the choice of test photos; the choice of training
-# photos is averaged over, but not in them.
+# We resample the test *photos*, each with its outcomes in all splits, and use the same resample at
+# every α. Each resample gives a whole curve, and so a best α. The intervals cover the choice of
+# test photos, but not that of the training photos or of the sketch's hashes.
 
 
 # %%
+def outcomes(rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """(row, photo), twice: how often each photo that was tested came out right, and was tested."""
+    right, tested = unpack(rows.right), unpack(rows.tested)
+    return right[:, tested[0] > 0], tested[:, tested[0] > 0]
+
+
+def outcome(results: pd.DataFrame, name: str, alpha: float | None) -> pd.Series:
+    own = results[(results.name == name) & (results.variant == "chosen λ")]
+    return own[own.alpha.isna() if alpha is None else own.alpha == alpha].iloc[0]
+
+
+def gain(name: str, alpha: float, over: float | None, results: pd.DataFrame = main) -> Estimate:
+    """In points of accuracy, paired by photo. `over=None` is the mean."""
+    (first, second), tested = outcomes(
+        pd.DataFrame(outcome(results, name, a) for a in (alpha, over))
+    )
+    return estimate(100 * (first - second) / tested.mean())
+
+
 def resampled(results: pd.DataFrame, name: str, variant: str = "chosen λ") -> pd.DataFrame:
     """Accuracy in percent, (2,001, α): first as measured, then for each resample."""
-    own = results[(results.name == name) & (results.variant == variant)]
-    right, tested = unpack(own.right), unpack(own.tested)
+    own = results[(results.name == name) & (results.variant == variant) & results.alpha.notna()]
+    right, tested = outcomes(own.sort_values("alpha"))
     photos, chance = right.shape[1], np.random.default_rng(0)
     weights = np.vstack([np.ones(photos), chance.multinomial(photos, [1 / photos] * photos, 2000)])
-    return pd.DataFrame(100 * (weights @ right.T) / (weights @ tested.T), columns=list(own.alpha))
+    return pd.DataFrame(100 * (weights @ right.T) / (weights @ tested.T), columns=sorted(own.alpha))
 
 
 def interval(draws: pd.Series) -> tuple[float, float, float]:
@@ -207,7 +243,7 @@ accuracy = {name: resampled(main, name) for name in TASKS}
 PAPER_BEST = {"scenes": 1.3, "actions": 1.5, "birds": 2.5}
 SETS = " ".join(f"{name.capitalize()}: {task.describe()}." for name, task in TASKS.items())
 MODEL = f"Frozen {Run.backbone} at {TASKS['birds'].size} pixels, sketched to 8,192 entries."
-FOOTER = f"{SETS} {MODEL} {Run.splits} splits; 95% bootstrap intervals over photos."
+FOOTER = f"{SETS} {MODEL} 95% bootstrap intervals over photos."
 
 
 def draw(axes: Axes, curves: pd.DataFrame, name: str, **line: str) -> None:
@@ -220,14 +256,16 @@ fig6, (relative, absolute, bests) = style.subplots(1, 3, size=(12.4, 4.6), width
 for name, curves in accuracy.items():
     draw(relative, curves.div(curves[curves.loc[0].idxmax()], axis=0), name, marker=".", label=name)
     draw(absolute, curves, name, marker=".")
+    right, tested = outcomes(pd.DataFrame([outcome(main, name, None)]))
+    absolute.axhline(100 * right.sum() / tested.sum(), color=style.colour(name), linestyle=":")
     best, low, high = interval(best_alpha(curves))
     bests.plot([name, name], [low, high], color=style.colour(name))
     bests.plot(name, best, "o", color=style.colour(name))
 marked = pd.Series({name: PAPER_BEST.get(name) for name in TASKS}, dtype=float)
 bests.plot(np.arange(len(marked)) + 0.2, marked, color=style.INK, label="paper", **style.PAPER_MARK)
 relative.set(xlabel="α", ylabel="accuracy over that at the best α", title="Normalised")
-absolute.set(xlabel="α", ylabel="test accuracy (%)", title="Absolute")
-bests.set(ylabel="α", ylim=(0.9, 3.3), xlim=(-0.5, len(TASKS) - 0.5), title="The best α")
+absolute.set(xlabel="α", ylabel="test accuracy (%)", title="Absolute; dotted: the normalised mean")
+bests.set(ylabel="α", ylim=(0.4, 4.5), xlim=(-0.5, len(TASKS) - 0.5), title="The best α")
 relative.legend()
 bests.legend(loc="upper left")
 show_figure(study, fig6, "alpha_fig6", FOOTER)
@@ -242,6 +280,7 @@ def summary(results: pd.DataFrame) -> pd.DataFrame:
             "best α": shown(best_alpha(curves), ".3g"),
             "paper's best α": PAPER_BEST.get(name, ""),
             "accuracy at 1.5 (%)": shown(curves[1.5]),
+            "1.5 minus the normalised mean": f"{gain(name, 1.5, None, results):+}",
             "1.5 minus 1": shown(curves[1.5] - curves[1.0], "+.1f"),
             "2 minus 1.5": shown(curves[2.0] - curves[1.5], "+.1f"),
             "1.5 minus the best": shown(curves[1.5] - curves.max(axis=1), "+.1f"),
@@ -250,34 +289,47 @@ def summary(results: pd.DataFrame) -> pd.DataFrame:
 
 
 show_table(study, summary(main), "alpha_fig6_table")
+tops = {name: curves.loc[0].idxmax() for name, curves in accuracy.items()}
+level = {
+    name: [f"{alpha:g}" for alpha in ALPHAS if not gain(name, top, alpha).low > 0]
+    for name, top in tops.items()
+}
+say(
+    f"{sum(ALPHAS[0] < top < ALPHAS[-1] for top in tops.values())} of the {len(tops)} best α lie "
+    "inside the grid. The α that are not clearly below the best are "
+    + "; ".join(f"{', '.join(own)} for {name}" for name, own in level.items())
+    + "."
+)
 
 # %% [markdown]
-# The last column flatters the best α, which is picked on the very photos that score it. A best α of
-# 1 or 3 is the end of our range, and the true one may lie beyond it.
+# The last column flatters the best α, which is picked on the very photos that score it.
 #
 # ## What λ and ε do to the curve
 
 # %%
-VARIANTS = {"chosen λ": "-", "fixed λ": "--", "other ε": ":"}
+VARIANTS = {"chosen λ": "-", "fixed λ": "--"}
 variants_figure, panels = style.subplots(1, len(TASKS), size=(12.4, 4.2))
 for axes, name in zip(panels, TASKS, strict=True):
     for variant, dashes in VARIANTS.items():
         draw(axes, resampled(main, name, variant), name, linestyle=dashes, label=variant)
+    if name == "birds":
+        draw(axes, resampled(other_eps, name), name, linestyle=":", label="other ε")
+        axes.legend(loc="lower right")
     axes.set(xlabel="α", title=name)
 panels[0].set_ylabel("test accuracy (%)")
-panels[0].legend(loc="lower right")
-settings_key = f"The fixed λ is {Run.fixed_l2:g}; the other ε is {Run.other_eps:g}, not 0.001."
+settings_key = f"The fixed λ is {Run.fixed_l2:g}; the other ε is {OTHER_EPS:g}, not {Run.eps:g}."
 show_figure(study, variants_figure, "alpha_fig6_settings", f"{FOOTER} {settings_key}")
 
 # %%
 chosen_l2 = main[main.variant == "chosen λ"].explode("l2").l2.astype(float)
 gains = {v: [resampled(main, name, v).loc[0] for name in TASKS] for v in VARIANTS}
-gain = {v: np.mean([curve[2.0] - curve[1.0] for curve in own]) for v, own in gains.items()}
+rise = {v: np.mean([curve[2.0] - curve[1.0] for curve in own]) for v, own in gains.items()}
+at_an_end = chosen_l2.isin([Run.l2s[0], Run.l2s[-1]])
 say(
-    f"Averaged over the data sets, α=2 leads α=1 by {gain['chosen λ']:+.1f} points with λ chosen, "
-    f"by {gain['fixed λ']:+.1f} with λ fixed, and by {gain['other ε']:+.1f} with the other ε. The "
-    f"chosen λ runs from {chosen_l2.min():g} to {chosen_l2.max():g}, and is the smallest on offer "
-    f"in {(chosen_l2 == 1e-7).mean():.0%} of the fits."
+    f"Averaged over the data sets, α=2 leads α=1 by {rise['chosen λ']:+.1f} points with λ chosen, "
+    f"and by {rise['fixed λ']:+.1f} with λ fixed. Of the λ on offer, {Run.l2s[-1]:g} to "
+    f"{Run.l2s[0]:g}, those chosen run from {chosen_l2.min():g} to {chosen_l2.max():g}. "
+    f"{at_an_end.sum()} of {len(chosen_l2)} lie at an end."
 )
 
 # %%
@@ -286,28 +338,25 @@ show_paper_runs(study, "main", summary)
 # %% [markdown]
 # ## Figs 2 and 7, beyond birds
 #
-# [The influence notebook](07_influence.ipynb) draws these two figures for birds. Here they are for
-# the other data sets, on the official split's subset. So as not to pick the prettiest, we take the
-# middle one of the photos that were always right at α=2, and of those that were always wrong.
+# [The influence notebook](07_influence.ipynb) draws these two figures for birds. Here is the first
+# for the other data sets, and the second for a scene, as in the paper. So as not to pick the
+# prettiest, we take the middle one of the photos that were always right at α=2, and of those that
+# were always wrong.
 
 
 # %%
 @Remembered
 def explainer_for(name: str, alpha: float) -> Explainer:
     photos = TASKS[name].load()[0]
-    net = network(runs[name], alpha, classes=len(photos.class_names)).to(study.device)
-    l2 = outcome(name, alpha).l2[0]
+    net = network(replace(runs[name], alpha=alpha), len(photos.class_names)).to(study.device)
+    l2 = outcome(main, name, alpha).l2[0]
     return Explainer.fit(net, photos, l2=l2, class_names=photos.class_names, progress=False)
-
-
-def outcome(name: str, alpha: float) -> pd.Series:
-    return main.query("name == @name and alpha == @alpha and variant == 'chosen λ'").iloc[0]
 
 
 def middle_photo(name: str, right: bool, alphas: list[float]) -> tuple[Tensor, int] | None:
     """Of the official test photos that every split got right, or wrong, at all these α."""
     photos, test = TASKS[name].load()
-    rows = pd.DataFrame([outcome(name, alpha) for alpha in alphas])
+    rows = pd.DataFrame([outcome(main, name, alpha) for alpha in alphas])
     agreed = (unpack(rows.right) == right * unpack(rows.tested)).all(0)[len(photos) :]
     return test[int(np.flatnonzero(agreed)[agreed.sum() // 2])] if agreed.any() else None
 
@@ -329,14 +378,14 @@ for pair, name in zip(grid.reshape(-1, 2), OTHERS, strict=True):
 show_figure(study, fig2, "alpha_fig2_other_sets", f"{PHOTO_SETS} {MODEL} α=2.", photo=True)
 
 # %% tags=["photos"]
-fig7, rows_of_two = style.subfigures(len(OTHERS), 2, size=(12.6, 7.5 * len(OTHERS)))
-for pair, name in zip(rows_of_two.reshape(-1, 2), OTHERS, strict=True):
-    for panel, alpha in zip(pair, (1.0, 3.0), strict=True):
-        if example := middle_photo(name, True, [1.0, 3.0]):
-            e = explainer_for(name, alpha).explain(example[0])
-            e.plot_matches(figure=panel)
-            panel.suptitle(f"α={alpha:g}: {e.title}", **TITLE)
-show_figure(study, fig7, "alpha_fig7_other_sets", f"{PHOTO_SETS} {MODEL}", photo=True)
+fig7, halves = style.subfigures(1, 2, size=(12.6, 7.8))
+for panel, alpha in zip(halves, (1.0, 3.0), strict=True):
+    if example := middle_photo("scenes", True, [1.0, 3.0]):
+        e = explainer_for("scenes", alpha).explain(example[0])
+        e.plot_matches(figure=panel)
+        panel.suptitle(f"α={alpha:g}: {e.title}", **TITLE)
+scene_footer = f"{TASKS['scenes'].describe()}. {MODEL}"
+show_figure(study, fig7, "alpha_fig7_other_sets", scene_footer, photo=True)
 
 # %% [markdown]
 # And here are the same decisions as in Fig. 2, by their [reasons](07_influence.ipynb): the right
@@ -354,39 +403,56 @@ show_figure(study, reasons_figure, "reasons_other_sets", f"{PHOTO_SETS} {MODEL} 
 # %% [markdown]
 # ## What held
 #
-# The paper's order is *reproduced* for a pair of data sets if it holds in 97.5% of the resamples,
-# *not reproduced* if it is reversed as often, and *inconclusive* otherwise. We call 1.5 a good
-# default for a data set if its interval lies within two points of the best α's accuracy, and a poor
-# one if it lies wholly further off.
-
+# We test the paper's best α of each data set against its best α of another, photo by photo; 1.25 is
+# our grid's nearest to its 1.3. We call 1.5 a good start if it loses less than two points.
 
 # %%
-def order_verdict(coarser: str, finer: str) -> str:
-    step = best_alpha(accuracy[finer]) - best_alpha(accuracy[coarser])
-    _, low, high = interval(step)
-    word = "reproduced" if low > 0 else "not reproduced" if high < 0 else "inconclusive"
-    return f"{coarser} below {finer}: {word} (so in {(step[1:] > 0).mean():.0%} of resamples)"
+claims = Claims(study)
 
 
-def default_verdict(name: str) -> str:
-    loss = accuracy[name].max(axis=1) - accuracy[name][1.5]
-    _, low, high = interval(loss)
-    word = "good" if high <= 2 else "poor" if low > 2 else "unclear"
-    return f"{word} for {name}, where it loses {shown(loss)} points"
+def where(*names: str) -> tuple[Setting, str]:
+    scale = f"{' and '.join(TASKS[name].briefly() for name in names)}, frozen {Run.backbone}"
+    return Setting(scale, all(TASKS[name].papers_own for name in names)), "alpha_fig6.png"
 
 
-ordered = [name for name in PAPER_BEST if name in TASKS]
-pairs = dict.fromkeys([*pairwise(ordered), (ordered[0], ordered[-1])])
-best_of = [f"{name} {shown(best_alpha(curves), '.3g')}" for name, curves in accuracy.items()]
-say(
-    f"- **The best α:** {'; '.join(best_of)}.\n"
-    f"- **The paper's order:** {'; '.join(order_verdict(*pair) for pair in pairs)}.\n"
-    f"- **1.5 as a default** is {'; '.join(map(default_verdict, TASKS))}."
-)
+for name, best, rival in [("scenes", 1.25, 2.5), ("actions", 1.5, 2.5), ("birds", 2.5, 1.5)]:
+    if name in TASKS:
+        says, what = (
+            f"{name.capitalize()} do best near α={PAPER_BEST[name]}",
+            f"accuracy at {best} minus that at {rival}",
+        )
+        found = gain(name, best, rival)
+        claims.add("Alpha Fig. 6", says, what, found, "higher", *where(name), key=name == "actions")
+for finer, coarser in [("birds", "scenes"), ("actions", "scenes"), ("birds", "actions")]:
+    if {finer, coarser} <= TASKS.keys():
+        says, what = (
+            f"{finer.capitalize()} want a larger α than {coarser}",
+            "difference of their gains from 1.25 to 2.5",
+        )
+        found, key = (
+            unpaired(gain(finer, 2.5, 1.25), gain(coarser, 2.5, 1.25)),
+            "actions" not in (finer, coarser),
+        )
+        claims.add("Alpha Fig. 6", says, what, found, "higher", *where(finer, coarser), key=key)
+for name, curves in accuracy.items():
+    best = curves.loc[0].idxmax()
+    says, what = f"1.5 is a good start for {name}", f"points lost beside α={best:g}"
+    claims.add(
+        "Alpha, section 6", says, what, gain(name, best, 1.5), "lower", *where(name), bound=2
+    )
+for name in TASKS:
+    says, what = (
+        f"α-pooling beats the average on {name}",
+        "α=1.5 minus the normalised mean, in points",
+    )
+    found = gain(name, 1.5, None)
+    claims.add("Alpha, abstract", says, what, found, "higher", *where(name), key=name == "actions")
+claims.untested("Alpha Fig. 6", "VGG-M shows the same trend", "timm has no VGG-M")
+claims.show()
 
 # %% [markdown]
 # ## To try
 #
 # - Set `backbone` to `"vit_small_patch14_dinov2.lvd142m"` in `Run`. Its features are signed and
 #   never zero, so ε should stop mattering.
-# - Remove `per_class` from `TASKS`, and watch the intervals narrow.
+# - Raise `SPLITS` for the birds, and see how much of their best α is the luck of one split.

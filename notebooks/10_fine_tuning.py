@@ -10,18 +10,17 @@
 # # Does a learned α beat bilinear pooling after fine-tuning?
 #
 # Table 1 of Simon et al. fine-tunes a VGG16 at two scales with a learned α, and beats bilinear
-# pooling by just over a point on birds and on aircraft. We repeat it on **subsets, with a ResNet-18
-# at a lower resolution**, and add the head that most people would try first: a plain mean. Then we
-# run one data set whole, Stanford 40, against the paper's 86.0%.
+# pooling by just over a point on birds and on aircraft. We repeat it with their recipe, but on **20
+# classes of each set, tuning only the last block**. Then we run its first step on all of Stanford
+# 40, beside the paper's 86.0%.
 #
-# In short: not that we can measure. After fine-tuning, α-pooling and bilinear pooling end level on
-# all three subsets, and only on aircraft is α-pooling clearly ahead of a plain mean. The learned α
-# depends more on its start than on the task. On all of Stanford 40, a frozen ResNet-50 with
-# α-pooling scores 83.9%: 0.6 ± 0.5 points above bilinear pooling, 0.7 ± 0.7 above a plain mean, and
-# 2.1 short of the paper.
+# In short: not in runs as short as ours. α creeps up from its start at 2, so the two heads end
+# level. Fine-tuning itself clearly helps on aircraft, but finds little left to learn on our birds.
+# On Stanford 40 the first step alone falls well short of both of the paper's figures, the 86.0% of
+# its table and the 83.5% of its text. A frozen ResNet-50 lands between them.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about two and a half hours on one core; each sweep prints its own time.
+# again takes most of a working day on one core.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -33,7 +32,6 @@ seeds = None  # on birds; None: the profile's number
 epochs = None  # of the whole network; None: the profile's number
 
 # %%
-import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,19 +43,20 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from orderless import AlphaNet
-from orderless.alpha import TimmBackbone
+from orderless.alpha import MeanPool
 from orderless.influence import describe_all, fit_dual
 from orderless.lab.data.in_memory import some_of_each
 from orderless.lab.data.tasks import Task
-from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone, by_each_head
+from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone, by_each_head, trainable
 from orderless.lab.runs.outcomes import pack, unpack
 from orderless.lab.runs.study import Study
 from orderless.lab.runs.sweep import sweep
 from orderless.lab.runs.training import Job, Row, mixed_precision
-from orderless.lab.runs.two_step import Recipe, fit_everything, fit_last_layer
+from orderless.lab.runs.two_step import Recipe, TwoSteps
 from orderless.lab.show import style
+from orderless.lab.show.claims import Claims, Setting
 from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, crossed, direction, verdict
+from orderless.lab.show.stats import Estimate, crossed, estimate
 
 knobs = {"seeds": seeds, "epochs": epochs}
 study = Study("10_fine_tuning", profile, device, retrain, executor, threads, **knobs)
@@ -65,26 +64,22 @@ study = Study("10_fine_tuning", profile, device, retrain, executor, threads, **k
 # %% [markdown]
 # ## The network
 #
-# The paper pools two scales together, with shorter sides of 560 and 224 pixels. We keep their
-# ratio. The three heads share the backbone, the scales and the recipe. The two second-order ones
-# are sketched to 8,192 entries, and end in a signed square root and an L2 normalisation.
+# The paper pools two scales together, with shorter sides of 560 and 224 pixels. Its head sketches
+# the pooled matrix to 8,192 entries, takes the signed square root, and normalises. Bilinear pooling
+# is the same head with α held at 2. The third head is a mean, with that same root and L2;
+# `standard` uses it on Stanford 40 alone.
 
 # %%
 TASKS = study.pick(
-    quick={"birds": Task("drawn", 64), "actions": Task("drawn-belly", 64)},
-    standard={
-        "birds": Task("cub-20", 224),
-        "aircraft": Task("aircraft-20", 224, per_class=(25, 25)),
-        "actions": Task("actions-10", 224, per_class=(30, 50)),
-    },
+    quick={"birds": Task("drawn", 64), "aircraft": Task("drawn-belly", 64)},
+    standard={"birds": Task("cub-20", 560), "aircraft": Task("aircraft-20", 560)},
     paper={
         "birds": Task("cub", 560),
         **{name: Task(name, 560) for name in ("aircraft", "actions")},
     },
 )
-RESNET = "resnet18.a1_in1k"
-HEADS = ["mean", "bilinear", "α-pooling"]
-RECIPE = Recipe(epochs=study.knob("epochs", quick=1, standard=5, paper=50))
+RESNET, VGG = "resnet18.a1_in1k", "vgg16.tv_in1k"
+HEADS = ["normalised mean", "bilinear", "α-pooling"]
 
 
 @dataclass(frozen=True)
@@ -92,20 +87,26 @@ class Run:
     name: str
     task: Task
     method: str = "α-pooling"
-    start: float = 1.5  # of α, where it is learned
+    start: float = 2.0  # of α, where it is learned
     seed: int = 0
-    backbone: str = study.pick(quick=RESNET, standard=RESNET, paper="vgg16.tv_in1k")
+    backbone: str = study.pick(quick=RESNET, standard=VGG, paper=VGG)
     scales: tuple[float, ...] = (1.0, 0.4)
-    norm: str = study.pick(quick="root", standard="root", paper="root-after-sketch")
-    recipe: Recipe = RECIPE
+    norm: str = "root-after-sketch"
+    recipe: Recipe | None = None  # None: the backbone stays frozen
 
 
 def network(run: Run, classes: int = 2, keep: bool = True) -> AlphaNet:
-    """With its backbone frozen, as in the first step."""
-    alpha = {"mean": None, "bilinear": 2.0, "α-pooling": run.start}[run.method]
-    head = {"alpha": alpha, "learn": run.method == "α-pooling", "dim": 8192, "norm": run.norm}
+    """With its backbone frozen."""
+    learned = {"alpha": run.start, "dim": 8192}
+    head = {
+        "mean": {"alpha": None},
+        "normalised mean": {"pool": MeanPool()},
+        "bilinear": learned | {"alpha": 2.0, "learn": False},
+        "α-pooling": learned,
+    }[run.method]
     backbone, channels = FrozenBackbone(run.backbone, mixed=True, keep=keep), CHANNELS[run.backbone]
-    return AlphaNet(backbone, channels, classes, scales=run.scales, seed=run.seed, **head)
+    shared = {"scales": run.scales, "seed": run.seed, "norm": run.norm}
+    return AlphaNet(backbone, channels, classes, **shared, **head)
 
 
 network(Run("birds", TASKS["birds"]))
@@ -113,23 +114,41 @@ network(Run("birds", TASKS["birds"]))
 # %% [markdown]
 # ## Two steps
 #
-# A random last layer would send noise into a good backbone, so it is trained first, alone. That is
-# a convex problem, and `fit_last_layer` solves it outright. Then `fit_everything` trains all of the
-# network by SGD with momentum 0.9, on mirrored random crops. α gets ten times the rate and no
-# decay, and batch norm keeps its pretrained statistics. [The parts notebook](08_parts.ipynb) shares
-# these two functions.
+# A random last layer would send noise into a good backbone, so it is trained first, alone, on
+# random crops. Then the backbone learns too, by plain SGD at a fixed rate. α gets ten times that
+# rate and no decay. We follow the authors' training script
+# ([cvjena/alpha_pooling](https://github.com/cvjena/alpha_pooling)), which starts α at 2 although
+# their text recommends 1.5. [The parts notebook](08_parts.ipynb) shares the recipe.
 #
-# The falling rate and the clipped gradient are ours. We settled them in one short trial on a part
-# of the aircraft's training photos.
+# Every profile departs from that script in these ways:
+#
+# - A photo is its central square, or squeezed into one if it shows an aircraft.
+# - The first step takes 20 epochs, over a fixed number of crops of each photo.
+# - A crop is a random square of at least half the area, enlarged, and mirrored or not.
+# - The weights are torchvision's, not Caffe's, and run in bfloat16 where the processor has it.
+#
+# `standard` also makes three economies. It takes 20 classes of each set. It takes far fewer than
+# the script's 50 epochs, and about as many steps on both sets. And **only the last block learns**,
+# which is VGG16's last three convolutions. So the activations that enter that block are computed
+# once, and a crop is cut from them: three quarters of each side, never mirrored.
 
 # %%
-RECIPE
+EPOCHS = {"birds": 10, "aircraft": 5}
+
+
+def recipe_for(name: str) -> Recipe:
+    epochs = study.knob("epochs", quick=1, standard=EPOCHS.get(name, 1), paper=50)
+    economy = Recipe(epochs, last_block=True, views=3)
+    return study.pick(quick=replace(economy, views=1), standard=economy, paper=Recipe(epochs))
+
+
+recipe_for("birds")
 
 # %% [markdown]
-# Two things can go wrong in silence: a backbone that never moves, and a checkpoint that lacks some
-# state, such as the sketch's hashes. So every run measures how far each of its convolutions has
-# moved. And the first seed of α-pooling is saved, loaded into a net with other hashes and an
-# untrained backbone, and tested again.
+# Two things can go wrong in silence. One is a backbone that no gradient reaches. Weight decay moves
+# it all the same, so each run is compared with a control that takes the same steps with decay
+# alone. The other is a checkpoint that lacks some state, such as the sketch's hashes. So a tuned
+# net is saved, loaded into one with other hashes and an untuned backbone, and tested again.
 
 
 # %%
@@ -139,72 +158,75 @@ def marks(job: Job, net: AlphaNet, photos: Any) -> str:
             maps = net.eval().features(images.contiguous(memory_format=torch.channels_last))
         return net.classify(net.describe(maps)).argmax(1).cpu()
 
-    return pack(describe_all(decide, photos, device=job.device) == photos.labels)
+    return pack(describe_all(decide, photos, device=job.device, seen=job.count) == photos.labels)
 
 
-def least_moved(backbone: TimmBackbone, original: TimmBackbone) -> float:
-    """The smallest relative change among the convolutions."""
-    pairs = zip(backbone.parameters(), original.parameters(), strict=True)
-    return min(((now - was).norm() / was.norm()).item() for now, was in pairs if was.dim() == 4)
+def tunable(run: Run, job: Job, classes: int) -> AlphaNet:
+    net = network(run, classes).to(job.device)
+    net.backbone = trainable(run.backbone, run.recipe.last_block, job.device)
+    return net
 
 
 def reloaded(run: Run, job: Job, net: AlphaNet) -> AlphaNet:
     saved = save({key: each.contiguous() for key, each in net.state_dict().items()})
-    blank = network(replace(run, seed=run.seed + 1), net.num_classes)
-    blank.backbone = TimmBackbone(run.backbone, pretrained=False)
+    blank = tunable(replace(run, seed=run.seed + 1), job, net.num_classes)
     blank.load_state_dict(load(saved))
-    return blank.to(job.device, memory_format=torch.channels_last)
+    return blank
 
 
 # %%
 def fit(run: Run, job: Job) -> list[Row]:
     photos, test = run.task.load()
-    net = network(run, len(photos.class_names)).to(job.device)
-    fit_last_layer(job, net, photos, run.recipe)
+    net = tunable(run, job, len(photos.class_names))
+    steps = TwoSteps(job, net, photos, run.recipe)
+    steps.fit_last_layer()
 
     def alpha() -> Row:
-        return {} if run.method == "mean" else {"alpha": round(net.pool.alpha.item(), 4)}
-
-    first_step = {"epoch": 0, "marks": marks(job, net, test), **alpha()}
-    original = TimmBackbone(run.backbone).to(job.device, memory_format=torch.channels_last)
-    net.backbone = copy.deepcopy(original)
+        return {"alpha": round(net.pool.alpha.item(), 4)} if hasattr(net.pool, "alpha") else {}
 
     def evaluate(epoch: int) -> Row:
         if epoch < run.recipe.epochs:
             return alpha()
-        row = {"marks": marks(job, net, test), "moved": least_moved(net.backbone, original)}
-        if run == Run(run.name, run.task):
+        row = {"marks": marks(job, net, test), "beyond_decay": steps.beyond_decay()}
+        if run == Run("birds", run.task, recipe=run.recipe):
             row["reloaded_marks"] = marks(job, reloaded(run, job, net), test)
         return row | alpha()
 
-    return [first_step, *fit_everything(job, net, photos, run.recipe, evaluate)]
+    first_step = {"epoch": 0, "marks": marks(job, net, test), **alpha()}
+    return [first_step, *steps.fit_everything(evaluate)]
 
 
-count = study.knob("seeds", quick=1, standard=3, paper=3)
+TUNED = study.pick(quick=HEADS, standard=HEADS[1:], paper=HEADS)
+count = study.knob("seeds", quick=1, standard=1, paper=3)
 runs = [
-    Run(name, task, method, seed=seed)
+    Run(name, task, method, seed=seed, recipe=recipe_for(name))
     for seed in range(count)
+    for method in reversed(TUNED)
     for name, task in TASKS.items()
-    for method in HEADS
     if seed == 0 or name == "birds"
 ]
 main = sweep(study, "main", runs, network, fit)
 
 # %%
-tuned = main[(main.epoch == RECIPE.epochs) & ~main.diverged]
+tuned = main[(main.epoch > 0) & main.marks.notna()]
 saved = tuned.dropna(subset="reloaded_marks")
-assert (tuned.moved > 1e-6).all() and len(saved) and saved.marks.equals(saved.reloaded_marks)
+assert len(tuned) and (tuned.beyond_decay > study.pick(quick=0.01, standard=1, paper=1)).all()
+assert len(saved) and saved.marks.equals(saved.reloaded_marks)
+first_loss = main[main.epoch == 1].loss
 say(
-    f"In all {len(tuned)} runs, every convolution moved by at least {tuned.moved.min():.0e} of its "
-    f"norm. All {len(saved)} checkpoints reloaded to the same right and wrong test photos."
+    f"The second step starts from a training loss of {first_loss.min():.2f} to "
+    f"{first_loss.max():.2f}, and ends at {tuned.loss.min():.2f} to {tuned.loss.max():.2f}. In all "
+    f"{len(tuned)} runs, every convolution that learns ended at least "
+    f"{tuned.beyond_decay.min():.0f} times as far from the control as the control from its start. "
+    "The checkpoint reloaded to the same right and wrong test photos."
 )
 
 # %% [markdown]
 # ## Table 1
 #
-# Accuracy in percent, with 95% intervals over the test photos, and on birds over the seeds too.
-# Differences are paired, photo by photo. Our numbers are for subsets, so compare our *differences*
-# with the paper's, not our accuracies.
+# Accuracy in percent, with 95% intervals over the test photos, and over the seeds if there are
+# several. Differences are paired, photo by photo. Our numbers are for subsets, so compare our
+# *differences* with the paper's, not our accuracies.
 
 # %%
 PAPER = {
@@ -216,8 +238,8 @@ PAPER = {
 
 def scores(results: pd.DataFrame, name: str, method: str, epoch: int | None = None) -> np.ndarray:
     """(seed, photo): 100 where the decision is right, else 0; by default at the end."""
-    at = results.epoch.max() if epoch is None else epoch
-    own = results[(results.name == name) & (results.method == method) & (results.epoch == at)]
+    own = results[(results.name == name) & (results.method == method)]
+    own = own[own.epoch == (own.epoch.max() if epoch is None else epoch)]
     return 100 * unpack(own.sort_values("seed").marks)
 
 
@@ -228,7 +250,7 @@ def lead(results: pd.DataFrame, name: str, over: str) -> Estimate:
 def table_1(results: pd.DataFrame) -> pd.DataFrame:
     rows = {}
     for name in results.name.unique():
-        for method in HEADS:
+        for method in reversed(results.method.unique()):
             rows[name, method] = {
                 "last layer only": f"{crossed(scores(results, name, method, epoch=0))}",
                 "fine-tuned": f"{crossed(scores(results, name, method))}",
@@ -241,65 +263,73 @@ def table_1(results: pd.DataFrame) -> pd.DataFrame:
 SETS = " ".join(f"{name.capitalize()}: {task.describe()}." for name, task in TASKS.items())
 SIDES = " and ".join(f"{TASKS['birds'].size * scale:.0f}" for scale in Run.scales)
 FOOTER = f"{SETS} {Run.backbone} at {SIDES} pixels."
-say(f"{FOOTER} {RECIPE.epochs} whole-network epochs; {count} seeds on birds, one elsewhere.")
+LENGTHS = " and ".join(f"{recipe_for(name).epochs} on {name}" for name in TASKS)
+say(f"{FOOTER} Epochs of the second step: {LENGTHS}. Seeds: {count} on birds, one elsewhere.")
 show_table(study, table_1(main), "alpha_table1")
 
 # %% [markdown]
 # ## Does α find its task?
 #
-# The paper says that α adapts to the task, and ends near 2 on birds and aircraft. If the task
-# decides, runs from different starts should close in on one value for each data set, and the
-# fine-grained sets should end higher than the actions.
+# The paper says that α adapts to the task, and ends near 2 on birds and aircraft. Its script also
+# starts at 2. If the task decides, α should travel, and a run from another start should close in on
+# the same value. `standard` starts at 2 alone.
 
 # %%
-STARTS = study.pick(quick=[2.5], standard=[2.5], paper=[1.0, 2.0, 2.5, 3.0])
-other_starts = [Run(name, task, start=start) for start in STARTS for name, task in TASKS.items()]
-paths = pd.concat(
-    [main[main.method == "α-pooling"], sweep(study, "starts", other_starts, network, fit)]
-)
+STARTS = study.pick(quick=[1.5], standard=[], paper=[1.0, 1.5, 2.5, 3.0])
+restarted = study.pick(quick=["birds"], standard=["birds"], paper=list(TASKS))
+other_starts = [
+    Run(name, TASKS[name], start=start, recipe=recipe_for(name))
+    for start in STARTS
+    for name in restarted
+]
+paths = main[main.method == "α-pooling"]
+if other_starts:
+    paths = pd.concat([paths, sweep(study, "starts", other_starts, network, fit)])
 
 alpha_figure, panels = style.subplots(1, len(TASKS), size=(11, 3.9), sharey=True)
 for axes, name in zip(panels, TASKS, strict=True):
     for _, own in paths[paths.name == name].groupby(["start", "seed"]):
         axes.plot(own.epoch, own.alpha, ".-", color=style.colour(name))
     axes.axhline(2, color=style.colour("bilinear"), linestyle=":", label="bilinear")
-    axes.set(xlabel="whole-network epoch", title=name)
+    axes.set(xlabel="epoch of the second step", title=name)
     axes.locator_params(axis="x", integer=True)
 panels[0].set_ylabel("α")
 panels[0].legend()
 show_figure(study, alpha_figure, "alpha_fine_tuning_alpha", f"{FOOTER} A line for each run.")
 
 # %%
-ends = paths[paths.epoch == RECIPE.epochs].groupby(["name", "start"]).alpha.mean().unstack()
-between_starts, between_tasks = np.ptp(ends, axis=1).mean(), np.ptp(ends, axis=0).mean()
-decider = "task" if between_tasks > between_starts else "start"
-show_table(study, ends.round(2).rename_axis(index="final α", columns="from"))
+ends = (
+    paths.groupby(["name", "start", "seed"])
+    .alpha.last()
+    .groupby(["name", "start"])
+    .mean()
+    .unstack()
+)
+final_alphas = ends.round(2).astype(object).fillna("")
+show_table(study, final_alphas.rename_axis(index="final α", columns="from"))
 
 # %% [markdown]
-# ## One scale, two apart, or two together?
+# ## All of Stanford 40
 #
-# [Fig. 10](06_salient_matching.ipynb) argues for pooling all scales together, since only then can a
-# feature match across scales. But together, the smaller scale has only a seventh of the locations,
-# and so of the weight. Concatenating the scales' descriptors weights them equally. We try both with
-# the backbone frozen and α=1.5, each with its own cross-validated λ.
+# Now numbers that can stand beside the paper's: all 40 actions, the official split, whole photos
+# and no boxes. The paper's Table 1 gives 86.0% and its text 83.5%.
+#
+# ### The first step, as a lower bound
+#
+# We take Table 1's backbone, scales and head, and stop after the first step. We solve that step
+# outright, on uncropped photos and with the authors' decay, so nothing is tuned. α is the 1.5 that
+# the paper finds best for this set. Fine-tuning should only add to the result.
+#
+# The same pass answers another question. [Fig. 10](06_salient_matching.ipynb) argues for pooling
+# all scales together, since only then can a feature match across scales. But together, the smaller
+# scale has only a seventh of the locations, and so of the weight. Concatenating the scales'
+# descriptors weights them equally.
 
 # %%
-POOLINGS = ["one scale", "concatenated", "joint"]
-
-
-def compare_scales(run: Run, job: Job) -> list[Row]:
-    photos, test = run.task.load()
-    net = network(run).to(job.device)
-
-    def concatenated(maps: list[Tensor]) -> Tensor:
-        return F.normalize(torch.cat([net.describe(each) for each in maps], 1))
-
-    heads = [lambda maps: net.describe(maps[0]), concatenated, net.describe]
-    described = (by_each_head(job, net, each, heads) for each in (photos, test))
-    return [
-        {"method": method, "epoch": 0, **judged(known, photos.labels, unseen, test.labels)}
-        for method, known, unseen in zip(POOLINGS, *described, strict=True)
-    ]
+ACTIONS = study.pick(
+    quick=Task("drawn", 64), standard=Task("actions", 560), paper=Task("actions", 560)
+)
+POOLINGS = ["α-pooling, one scale", "α-pooling, concatenated"]
 
 
 def judged(
@@ -310,28 +340,41 @@ def judged(
     return {"l2": dual.l2, "marks": pack(dual.logits(unseen).argmax(1).cpu() == answers)}
 
 
-frozen_runs = [Run(name, task, recipe=Recipe(epochs=0)) for name, task in TASKS.items()]
-by_scale = sweep(study, "scales", frozen_runs, network, compare_scales)
+def first_step_alone(run: Run, job: Job) -> list[Row]:
+    photos, test = run.task.load()
+    *rivals, net = (network(replace(run, method=method)).to(job.device) for method in HEADS)
+
+    def concatenated(maps: list[Tensor]) -> Tensor:
+        return F.normalize(torch.cat([net.describe(each) for each in maps], 1))
+
+    heads = [each.describe for each in (*rivals, net)]
+    heads += [lambda maps: net.describe(maps[0]), concatenated]
+    described = (by_each_head(net, each, heads, job.device) for each in (photos, test))
+    return [
+        {"method": method, "epoch": 0}
+        | judged(known, photos.labels, unseen, test.labels, Recipe.first_decay)
+        for method, known, unseen in zip([*HEADS, *POOLINGS], *described, strict=True)
+    ]
+
+
+bound = sweep(study, "first_step", [Run("actions", ACTIONS, start=1.5)], network, first_step_alone)
 
 # %%
-joint_leads = {
-    (name, method): crossed(scores(by_scale, name, "joint") - scores(by_scale, name, method))
-    for name in TASKS
-    for method in POOLINGS[:2]
+bound_table = {
+    method: {
+        "accuracy (%)": f"{crossed(scores(bound, 'actions', method))}",
+        "α-pooling minus it": f"{lead(bound, 'actions', method):+}" * (method != HEADS[-1]),
+    }
+    for method in [*HEADS, *POOLINGS]
 }
-scale_table = {
-    name: {method: f"{crossed(scores(by_scale, name, method))}" for method in POOLINGS}
-    | {f"joint minus {method}": f"{joint_leads[name, method]:+}" for method in POOLINGS[:2]}
-    for name in TASKS
-}
-show_table(study, pd.DataFrame(scale_table).T.rename_axis("accuracy (%)"), "alpha_scales")
+say(f"{ACTIONS.describe()}. Frozen {Run.backbone} at {SIDES} pixels, pooled jointly unless stated.")
+show_table(study, pd.DataFrame(bound_table).T.rename_axis("head"), "alpha_actions_first_step")
 
 # %% [markdown]
-# ## All of Stanford 40
+# ### With a newer backbone
 #
-# Now a number that can stand beside the paper's: all 40 actions, the official split, whole photos
-# and no boxes. The backbone stays frozen, at one scale. Everything is chosen on training photos.
-# The paper's Table 1 gives 86.0% and its text 83.5%; we take the higher mark.
+# How far does a frozen backbone of today get, at one small scale? Here the root comes before the
+# sketch, and the mean is a plain one. Everything is chosen on training photos.
 #
 # First the backbone. We take a few training photos of each class, fit on one half and score on the
 # other, both ways round, with a plain mean and with α=1.5. The candidates are those that a CPU can
@@ -343,13 +386,13 @@ WHOLE = study.pick(
 )
 CANDIDATES = [RESNET, "resnet50.a1_in1k", "vit_small_patch14_dinov2.lvd142m"]
 candidates = study.pick(quick=[RESNET], standard=CANDIDATES, paper=[*CANDIDATES, Run.backbone])
-FROZEN = Run("actions", WHOLE, scales=(1.0,), recipe=Recipe(epochs=0))
+FROZEN = Run("actions", WHOLE, start=1.5, scales=(1.0,), norm="root")
 
 
 def held_out_accuracy(descriptors: Tensor, labels: Tensor, fitted: Tensor) -> float:
     """Fit on the `fitted` indices, with the paper's decay, and score on the others."""
     others = torch.ones_like(labels, dtype=torch.bool).index_fill(0, fitted, False)
-    l2 = RECIPE.first_decay * descriptors.square().sum(1).mean().item()
+    l2 = Recipe.first_decay * descriptors.square().sum(1).mean().item()
     row = judged(descriptors[fitted], labels[fitted], descriptors[others], labels[others], l2)
     return 100 * unpack([row["marks"]]).mean()
 
@@ -359,7 +402,7 @@ def try_backbone(run: Run, job: Job) -> list[Row]:
     few = some_of_each(photos.labels, 8)
     nets = [network(replace(run, method=m), keep=False).to(job.device) for m in TRIED]
     subset = torch.utils.data.Subset(photos, few.tolist())
-    described = by_each_head(job, nets[0], subset, [net.describe for net in nets])
+    described = by_each_head(nets[0], subset, [net.describe for net in nets], job.device)
     halves = [torch.arange(first, len(few), 2) for first in (0, 1)]
     return [
         {"method": method, "accuracy": held_out_accuracy(each, photos.labels[few], half)}
@@ -392,7 +435,7 @@ def whole_set(run: Run, job: Job) -> list[Row]:
 
     def described(some: Any, alphas: list[float | None]) -> dict[float | None, Tensor]:
         heads = [nets[alpha].to(job.device).describe for alpha in alphas]
-        return dict(zip(alphas, by_each_head(job, nets[None], some, heads), strict=True))
+        return dict(zip(alphas, by_each_head(nets[None], some, heads, job.device), strict=True))
 
     known = described(photos, [*nets])
     quarter = some_of_each(photos.labels, max(1, int(photos.labels.bincount().min()) // 4))
@@ -411,26 +454,25 @@ held_out = ", ".join(f"{each:.1f}% at {a:g}" for a, each in zip(GRID, chosen.tri
 say(f"On training photos, {best_backbone} scores {held_out}. So α is {chosen.alpha:g}.")
 
 # %%
-on_whole = {method: crossed(scores(whole, "actions", method)) for method in HEADS}
-whole_leads = {over: lead(whole, "actions", over) for over in HEADS[:2]}
-
-whole_figure, (levels, leads) = style.subplots(1, 2, size=(10, 3.9))
-for method, point in on_whole.items():
-    levels.errorbar(method, point.mean, point.margin, fmt="o", color=style.colour(method))
-levels.plot(
-    "α-pooling", 86.0, color=style.INK, label="the paper: VGG16, fine-tuned", **style.PAPER_MARK
-)
-levels.set(xlabel="head", ylabel="test accuracy (%)", title="One backbone, three heads")
-levels.legend(loc="upper left")
-for over, point in whole_leads.items():
-    leads.errorbar(f"minus {over}", point.mean, point.margin, fmt="o", color=style.colour(over))
-leads.axhline(0, color=style.INK)
-leads.set(ylabel="difference (points)", title=f"α-pooling at {chosen.alpha:g}, paired by photo")
-for axes in (levels, leads):
-    axes.margins(x=0.3, y=0.15)
+ON_ACTIONS = {
+    f"{Run.backbone} at {SIDES}": (bound, HEADS),
+    f"{best_backbone} at {WHOLE.size}": (whole, ["mean", *HEADS[1:]]),
+}
+whole_figure, panels = style.subplots(1, 2, size=(10, 4.1), sharey=True)
+for axes, (title, (results, methods)) in zip(panels, ON_ACTIONS.items(), strict=True):
+    for method in methods:
+        point = crossed(scores(results, "actions", method))
+        axes.errorbar(method, point.mean, point.margin, fmt="o", color=style.colour(method))
+    for figure, dashes, place in [(86.0, "--", "Table 1"), (83.5, ":", "text")]:
+        axes.axhline(
+            figure, color=style.INK, linestyle=dashes, label=f"the paper's {place}, fine-tuned"
+        )
+    axes.set(xlabel="head", title=f"Frozen {title} pixels")
+    axes.margins(x=0.3, y=0.1)
+panels[0].set_ylabel("test accuracy (%)")
+panels[1].legend(loc="lower right")
 tested = f"95% intervals over all {len(chosen.marks):,} test photos."
-whole_footer = f"{WHOLE.describe()}. Frozen {best_backbone} at {WHOLE.size} pixels. {tested}"
-show_figure(study, whole_figure, "alpha_actions_whole", whole_footer)
+show_figure(study, whole_figure, "alpha_actions_whole", f"{WHOLE.describe()}. {tested}")
 
 # %%
 show_paper_runs(study, "main", table_1)
@@ -438,39 +480,69 @@ show_paper_runs(study, "main", table_1)
 # %% [markdown]
 # ## What held
 #
-# A claim is *reproduced* if our 95% interval lies wholly on the paper's side of zero, *not
-# reproduced* if it lies wholly on the other, and *inconclusive* otherwise.
-
+# A frozen backbone that falls short of a fine-tuned one refutes nothing, so the rows on Stanford 40
+# are stand-ins too.
 
 # %%
-def verdicts(differences: dict[str, Estimate]) -> str:
-    return "; ".join(f"{name} {verdict(d, 'higher')} ({d:+})" for name, d in differences.items())
+claims, LEAD = Claims(study), "accuracy minus theirs, in points"
 
 
-second_step = {n: scores(main, n, "α-pooling") - scores(main, n, "α-pooling", 0) for n in TASKS}
-ours, plain = on_whole["α-pooling"], on_whole["mean"]
-say(
-    f"- **All of Stanford 40:** α-pooling's accuracy is {direction(whole_leads['bilinear'])} than "
-    f"bilinear pooling's ({whole_leads['bilinear']:+.2f} points), and "
-    f"{direction(whole_leads['mean'])} than a plain mean's ({whole_leads['mean']:+.2f}).\n"
-    f"- **Beside the paper's 86.0%** its {ours}% is {ours.mean - 86:+.1f} points. The backbone "
-    f"with a plain mean accounts for {plain.mean - 86:+.1f} of them, and the pooling for "
-    f"{ours.mean - plain.mean:+.1f}.\n"
-    f"- **A learned α beats bilinear pooling:** "
-    f"{verdicts({name: lead(main, name, 'bilinear') for name in TASKS})}.\n"
-    f"- **And a plain mean:** {verdicts({name: lead(main, name, 'mean') for name in TASKS})}.\n"
-    f"- **The second step helps α-pooling:** "
-    f"{verdicts({name: crossed(each) for name, each in second_step.items()})}.\n"
-    f"- **Does α track the task?** Its final value depends more on the {decider}. Starts that lay "
-    f"{np.ptp(ends.columns):g} apart end {between_starts:.2f} apart, while from one start the "
-    f"tasks end {between_tasks:.2f} apart.\n"
-    f"- **Joint pooling minus concatenation,** of whose accuracy the paper says nothing: "
-    + "; ".join(f"{name} {joint_leads[name, 'concatenated']:+}" for name in TASKS)
-    + "."
+def tuned_on(name: str) -> Setting:
+    recipe, task = recipe_for(name), TASKS[name]
+    learning = Run.backbone + ", last block" * recipe.last_block
+    scale = f"{task.briefly()}, {learning}, {recipe.epochs} epochs"
+    errors = 100 - scores(main, name, "bilinear").mean(), 100 - PAPER[name]["bilinear"]
+    return Setting(scale, task.papers_own, errors if task.papers_own else None)
+
+
+for name in ("birds", "aircraft"):
+    where = "higher", tuned_on(name), "alpha_table1.csv"
+    test = {"claimed": PAPER[name]["α-pooling"] - PAPER[name]["bilinear"], "key": name == "birds"}
+    says, found = f"A learned α beats bilinear pooling on {name}", lead(main, name, "bilinear")
+    claims.add("Alpha Table 1", says, LEAD, found, *where, **test)
+    if HEADS[0] in TUNED:
+        says, found = f"Fine-tuned, it beats the average on {name}", lead(main, name, HEADS[0])
+        claims.add("Alpha, abstract", says, LEAD, found, *where)
+    found = crossed(scores(main, name, "α-pooling") - scores(main, name, "α-pooling", epoch=0))
+    claims.add(
+        "Alpha, section 5", f"The second step helps on {name}", "its gain, in points", found, *where
+    )
+claims.untested("Alpha Table 1", "85.3% on CUB and 85.5% on Aircraft", "We ran subsets of both")
+
+# %%
+for title, (results, methods) in ON_ACTIONS.items():
+    frozen = Setting(f"{ACTIONS.briefly()}, frozen {title}")
+    where, suffix = (
+        ("higher", frozen, "alpha_actions_whole.png"),
+        ", newer backbone" * (results is whole),
+    )
+    found = crossed(scores(results, "actions", "α-pooling"))
+    for figure, place in [(86.0, "its table"), (83.5, "its text"), (81.7, "the earlier best")]:
+        says = f"Stanford 40 reaches {figure}% ({place}){suffix}"
+        key = results is bound and figure == 86
+        claims.add("Alpha Table 1", says, "accuracy, in %", found, *where, bound=figure, key=key)
+    for rival in methods[:2]:
+        says = f"On Stanford 40 it beats the {rival} head{suffix}"
+        claims.add("Alpha, abstract", says, LEAD, lead(results, "actions", rival), *where)
+
+where = "lower", tuned_on("birds"), "alpha_fine_tuning_alpha.png"
+says = "α is learned, wherever it starts (fine-tuning)"
+if STARTS:
+    left = Estimate(100 * abs(ends.loc["birds", 2.0] - ends.loc["birds", 1.5]) / 0.5, 0, 1, 0)
+    what = "of the gap between two runs' starts, % left"
+    claims.add("Alpha, section 6", says, what, left, *where, bound=50)
+else:
+    claims.untested("Alpha, section 6", says, "Every run started at 2")
+says, what = "On birds and aircraft it ends near 2", "its distance from 2"
+found = estimate((ends.loc[["birds", "aircraft"], 2.0] - 2).abs())
+claims.add("Alpha, section 5", says, what, found, *where, bound=0.25, control=0)
+claims.untested(
+    "Alpha, section 1", "The learned α depends on the task", "Only fine-grained sets were tuned"
 )
+claims.show()
 
 # %% [markdown]
 # ## To try
 #
-# - Pass `-p epochs 30`, and see whether the starts meet.
-# - Remove `per_class` from `TASKS` to use every photo of these classes.
+# - Add 1.5 to `STARTS`, pass `-p epochs 50`, the authors' length, and see whether the starts meet.
+# - Set `last_block=False` in `recipe_for`. On a GPU, the whole backbone can learn.

@@ -14,8 +14,8 @@
 # little more. We repeat that with a small network on CIFAR-10, which **stands in for ImageNet**.
 #
 # In short: it can, but it gains nothing here. With a clipped gradient the three heads end within
-# half a point of each other, and we cannot tell which learns faster. With the paper's recipe as it
-# stands, both pooling heads are unstable, and α-pooling ends 16 points behind. We ran one seed.
+# half a point of each other, and the fully connected one is no slower to learn. Without the
+# clipping, both pooling heads are unstable in our recipe. We ran one seed.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Training everything
 # again takes about 50 minutes on one core; each sweep prints its own time.
@@ -48,11 +48,12 @@ from orderless.lab.data.tasks import Task
 from orderless.lab.runs import distributed
 from orderless.lab.runs.outcomes import pack, unpack
 from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
+from orderless.lab.runs.sweep import committed_runs, sweep
 from orderless.lab.runs.training import Job, Row, mixed_precision, train
 from orderless.lab.show import style
+from orderless.lab.show.claims import Claims, Setting
 from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, crossed, estimate, verdict
+from orderless.lab.show.stats import Estimate, crossed, estimate
 
 study = Study("11_from_scratch", profile, device, retrain, executor, threads, seeds=seeds)
 
@@ -130,14 +131,16 @@ say("Parameters: " + ", ".join(f"{method} {size:,}" for method, size in sizes.it
 # %% [markdown]
 # ## The recipe
 #
-# The paper's rate of 0.025 decays exponentially. It names no final rate, momentum or augmentation,
-# so those are ours, fixed before the first run and the same for all heads. `standard` halves its
-# batch of 256.
+# The paper gives a rate of 0.025 that decays exponentially, and a batch of 256. The rest is ours,
+# untuned and the same for all heads:
 #
-# We made one change after a first run. On our small network that rate is too much for both pooled
-# heads: their training loss rises above that of guessing, and α runs away. So all three heads clip
-# the gradient's norm at 1, except in the `paper` profile. We chose that over a warm-up and a slower
-# α by the training loss of the first 200 steps. The unclipped runs are shown too.
+# - momentum 0.9, a weight decay of 5e-4, the final rate and the number of epochs;
+# - mirrored and shifted images, and on ImageNet random crops;
+# - in `standard`, half the batch, and a gradient whose norm is clipped at 1.
+#
+# Without that clipping the rate is too much for both pooled heads of our small network: their
+# training loss rises above that of guessing, and α runs away. We chose clipping over a warm-up and
+# a slower α, by the training loss of the first 200 steps. The unclipped runs are shown too.
 
 
 # %%
@@ -316,7 +319,9 @@ ends.axhline(0, color=style.INK)
 ends.margins(x=0.5, y=0.25)
 ends.set(xlabel="head", ylabel="minus fully connected (points)", title="Final accuracy")
 ends.legend(loc="upper left")
-style.curves(alphas, pooled[pooled.method == "α-pooling"], "epoch", "alpha", marker=".")
+learning = pooled[pooled.method == "α-pooling"]
+start = learning[learning.epoch == 1].assign(epoch=0, alpha=network(Run()).pool.initial_alpha)
+style.curves(alphas, pd.concat([start, learning]), "epoch", "alpha", marker=".")
 alphas.set(xlabel="epoch", ylabel="α", title="The learned α, from 1.5")
 for axes in (curves, alphas):
     axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
@@ -328,7 +333,8 @@ show_figure(study, fig5, "alpha_fig5", f"{data}, {Run.side} pixels. {stand_in}. 
 # %% [markdown]
 # ## Without clipping
 #
-# This is the paper's recipe as it stands. Guessing has a loss of 2.3 on ten classes.
+# These runs keep our other choices, and the momentum among them makes each step larger. So they
+# do not show that the paper's own recipe is unstable. Guessing has a loss of 2.3 on ten classes.
 
 # %%
 unclipped = sweep(study, "unclipped", [Run(method, clip=None) for method in METHODS], network, fit)
@@ -347,28 +353,46 @@ show_paper_runs(study, "main", summary)
 # %% [markdown]
 # ## What held
 #
-# A claim is *reproduced* if our 95% interval lies wholly on the paper's side of zero, *not
-# reproduced* if it lies wholly on the other, and *inconclusive* otherwise. All of it is at our
-# small scale, and says little about ImageNet. With one seed, **the intervals cover the test images
-# alone**. They leave out the luck of training, which is largest early on.
+# With one seed, **the intervals cover the test images alone**. They leave out the luck of training,
+# which is largest early on, where the curves keep crossing. The epochs of one run are not
+# independent samples, so we judge the speed of learning a quarter of the way through, over seeds
+# alone. One seed cannot settle it.
+#
+# "Stable" is a claim about every run that learns α, here and in notebooks
+# [05](05_alpha_pooling.ipynb) and [10](10_fine_tuning.ipynb). We ask that α end between 0.5 and 4.
 
 # %%
-early = main[main.epoch <= 2 * EARLY].pivot_table("accuracy", "epoch", "method")
-faster = estimate(early["α-pooling"] - early["fully connected"])
-higher, over_bilinear = lead(main, "α-pooling"), lead(main, "α-pooling", "bilinear")
-learned = estimate(pooled.query("method == 'α-pooling' and epoch == epoch.max()").alpha)
-say(
-    f"- **α-pooling ends above the fully connected layers:** {verdict(higher, 'higher')}, at "
-    f"{higher:+} points from their {baseline.mean:.1f}%.\n"
-    f"- **And above bilinear pooling:** {verdict(over_bilinear, 'higher')}, at {over_bilinear:+} "
-    f"points. α ends at {learned:.2f}.\n"
-    f"- **It learns faster:** {verdict(faster, 'higher')}. After epoch {EARLY} its "
-    f"accuracy differs from theirs by {lead(main[main.epoch <= EARLY], 'α-pooling'):+} points, but "
-    f"the curves are noisy, so we judge the mean over the first {len(early)} epochs: {faster:+}.\n"
-    f"- **Its cost:** a step takes {step_ms['α-pooling'] / step_ms['fully connected']:.2f} times "
-    f"as long (medians of {ROUNDS} rounds on {timings.device[0]}), with "
-    f"{sizes['α-pooling'] / sizes['fully connected']:.0%} of the parameters."
-)
+claims, LEAD = Claims(study), "accuracy minus theirs, in points"
+scale = f"{Run.data}, {'a small ' * (Run.side == 32)}VGG-M, seeds: {count}"
+clipped = Setting(scale + ", clipped gradient" * bool(Run.clip), papers_own=Run.data == "imagenet")
+FIG_5 = "higher", clipped, "alpha_fig5.png"
+for rival in METHODS[:2]:
+    says, found = f"From scratch, α-pooling beats the {rival} head", lead(main, "α-pooling", rival)
+    test = {"claimed": PAPER["α-pooling"] - PAPER[rival], "key": rival == METHODS[0]}
+    claims.add("Alpha Fig. 5", says, LEAD, found, *FIG_5, **test)
+early = [scores(main[main.epoch <= EARLY], method).mean(1) for method in METHODS]
+found, what = estimate(early[-1] - early[0]), f"its lead after epoch {EARLY}"
+claims.add("Alpha Fig. 5", "It learns faster than the fully connected head", what, found, *FIG_5)
+says, where = "It beats that head without clipping", clipped._replace(scale=scale)
+found, test = lead(unclipped, "α-pooling"), {"claimed": PAPER["α-pooling"] - PAPER[METHODS[0]]}
+claims.add("Alpha Fig. 5", says, LEAD, found, "higher", where, "alpha_fig5_unclipped.csv", **test)
+ms = timings.groupby("method").ms.apply(np.array)
+found, what = estimate(ms["α-pooling"] / ms[METHODS[0]]), "a step's time over that head's"
+claims.add("Alpha Fig. 5", "It costs little more", what, found, "lower", *FIG_5[1:], bound=1.25)
+
+elsewhere = [("05_alpha_pooling", "learning"), ("10_fine_tuning", "main")]
+learners = [main, unclipped, *(committed_runs(*each) for each in elsewhere)]
+final = pd.concat(  # a run's last row is the one before its epoch starts again
+    each[each.epoch.diff(-1).fillna(1) > 0].query(
+        "method == 'α-pooling'" if "method" in each else "epoch > 0"
+    )
+    for each in learners
+).alpha
+strayed = Estimate(float((~final.between(0.5, 4)).sum()), margin=0, size=len(final), missing=0)
+says, what = "Learning α is stable", f"runs of {len(final)} that end outside"
+where = Setting("Every run that learns α"), "alpha_learning.png"
+claims.add("Alpha, section 3", says, what, strayed, "lower", *where, bound=0.5)
+claims.show()
 
 # %% [markdown]
 # ## To try

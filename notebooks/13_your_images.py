@@ -56,7 +56,7 @@ from orderless.lab.data.tasks import example_folder
 from orderless.lab.paths import open_in_jupyter, root
 from orderless.lab.runs.study import Study
 from orderless.lab.runs.training import Job
-from orderless.lab.runs.two_step import Recipe, fit_everything
+from orderless.lab.runs.two_step import Recipe, TwoSteps
 from orderless.lab.show import cards, style
 from orderless.lab.show.display import say, show_figure, show_html, show_table
 from orderless.lab.show.progress import progress
@@ -90,14 +90,16 @@ if epochs or any(
 # One call does the work, and a program can make it too. It reads each photo once, chooses α on the
 # training photos, fits the last layer, tests it, and runs the checks of
 # [the shortcuts notebook](17_shortcuts.ipynb). With `epochs` set, it also trains the whole network,
-# as in [the fine-tuning notebook](10_fine_tuning.ipynb).
+# as in [the fine-tuning notebook](10_fine_tuning.ipynb), but with momentum, a falling rate and a
+# clipped gradient, which suit a few epochs.
 
 
 # %% tags=["not-in-report"]
 def fine_tuned(net: AlphaNet, photos: orderless.folder.PhotoSet) -> AlphaNet:
     with tempfile.TemporaryDirectory() as scratch, progress(description="fine-tuning") as bar:
         job = Job(0, study.device, Path(scratch) / "epoch.pt", bar.set_postfix_str)
-        if fit_everything(job, net, photos, Recipe(epochs), lambda _: {})[-1].get("diverged"):
+        steps = TwoSteps(job, net, photos, Recipe(epochs, brief=True))
+        if steps.fit_everything(lambda _: {})[-1].get("diverged"):
             raise RuntimeError("fine-tuning diverged; set epochs to 0, or try another backbone")
     return net
 

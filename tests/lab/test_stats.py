@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from orderless.lab.runs.outcomes import pack, unpack
-from orderless.lab.show.stats import crossed, estimate, paired, verdict
+from orderless.lab.show.stats import crossed, estimate, paired, unpaired
 
 
 def test_pairing_matches_scipy_whatever_the_row_order():
@@ -18,11 +18,11 @@ def test_pairing_matches_scipy_whatever_the_row_order():
         paired(pd.concat([runs, runs]), "error", "a", "b")
 
 
-def test_verdicts():
-    assert verdict(estimate([-2, -2.1, -1.9]), "lower") == "reproduced"
-    assert verdict(estimate([2, 2.1, 1.9]), "lower") == "not reproduced"
-    assert verdict(estimate([-2, 2.1, -1.9]), "lower") == "inconclusive"
-    assert verdict(estimate([-2]), "lower") == "inconclusive"
+def test_an_unpaired_difference_is_near_welchs():
+    first, second = np.random.default_rng(0).normal(size=(2, 200)) * [[1], [3]]
+    difference = unpaired(estimate(first), estimate(second))
+    expected = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
+    assert (difference.low, difference.high) == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_crossed_interval_covers_seeds_and_cases():

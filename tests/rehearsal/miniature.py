@@ -109,6 +109,7 @@ def characters(data):
         names = [f"{split.title()}/character{number:02}" for number in range(count)]
         lines = [f"{name}/rot{degrees:03}" for name in names for degrees in (0, 90, 180, 270)]
         write(root / f"splits/vinyals/{split}.txt", lines)
+        write(root / f"splits/vinyals/{'val' if split == 'test' else 'train'}.txt", lines)
         with ZipFile(root / archive, "w") as file:
             for name, number in ((name, number) for name in names for number in range(20)):
                 Image.fromarray(noise.random((15, 15)) > 0.2).save(png := io.BytesIO(), "png")

@@ -62,6 +62,7 @@ def main(names):
     for folder in ("lib/orderless", "notebooks"):  # which makes it a checkout of its own
         (STAGE / folder).mkdir(parents=True)
     shutil.copytree(ROOT / "data/results", STAGE / "data/results", ignore=lambda *_: ["paper"])
+    shutil.copytree(ROOT / "figures", STAGE / "figures")  # the scorecard collects from there
     os.chdir(STAGE)
     os.environ |= {"ORDERLESS_DATA": "data", "MPLBACKEND": "agg"}
     for make in miniature.EVERY_SET:

@@ -18,6 +18,16 @@ def mirrored_and_shifted(images: Tensor) -> Tensor:
     return shifted.contiguous(memory_format=torch.channels_last)
 
 
+def cropped_alike(maps: list[Tensor], fraction: float = 0.75) -> list[Tensor]:
+    """Cut one photo's square feature maps, one for each scale, to the same random square."""
+    place, crops = torch.rand(2), []
+    for each in maps:
+        side = round(fraction * each.shape[-1])
+        top, left = (place * (each.shape[-1] - side + 1)).long().tolist()
+        crops.append(each[..., top : top + side, left : left + side])
+    return crops
+
+
 class MirroredAndCropped(Dataset):
     """Square photos, mirrored or not, and cut to a random square of at least half their area."""
 

@@ -28,6 +28,16 @@ TWENTY_VARIANTS = (
 )
 CUB = "CUB-200-2011 (Wah, Branson, Welinder, Perona, Belongie)"
 ACTIONS, AIRCRAFT = "Stanford 40 (Yao et al.)", "FGVC-Aircraft (Maji et al.)"
+BRIEFLY = {
+    "cub": "All of CUB",
+    "cub-20": "20 of CUB's 200 classes",
+    "actions": "All of Stanford 40",
+    "aircraft": "All of Aircraft",
+    "aircraft-20": "20 of Aircraft's 100 classes",
+    "indoor": "All of MIT 67",
+    "scenes": "15 Scenes for MIT 67",
+}
+WHOLE_SETS = ("cub", "actions", "aircraft", "indoor")  # as the α paper uses them
 
 
 def _cub(size: int, classes: range | None = None) -> tuple[Cub, Cub]:
@@ -76,6 +86,13 @@ class Task:
         cap = ", {} training and {} test photos a class"
         return SETS[self.data][0] + (cap.format(*self.per_class) if self.per_class else "")
 
+    def briefly(self) -> str:
+        return BRIEFLY.get(self.data, self.data)
+
+    @property
+    def papers_own(self) -> bool:
+        return self.data in WHOLE_SETS and self.per_class is None
+
 
 @dataclass(frozen=True)
 class BirdSetup:
@@ -93,11 +110,19 @@ class BirdSetup:
         data = Task(self.data, self.size).describe()
         return f"{data}. Frozen {self.backbone} at {self.size} pixels."
 
+    def briefly(self) -> str:
+        return f"{Task(self.data, self.size).briefly()}, frozen {self.backbone}"
 
-def bird_setup(study: Study) -> BirdSetup:
+    @property
+    def papers_own(self) -> bool:
+        return Task(self.data, self.size).papers_own and self.backbone.startswith("vgg16")
+
+
+def bird_setup(study: Study, backbone: str = "resnet18.a1_in1k") -> BirdSetup:
+    """`backbone` is the `standard` profile's."""
     return study.pick(
         quick=BirdSetup("drawn", 160, "resnet18.a1_in1k"),
-        standard=BirdSetup("cub-20", 448, "resnet18.a1_in1k"),
+        standard=BirdSetup("cub-20", 448, backbone),
         paper=BirdSetup("cub", 448, "vgg16.tv_in1k"),
     )
 

@@ -43,13 +43,15 @@ def train(
     evaluate: Callable[[int], Row],
     evaluate_at: Container[int] | None = None,
     scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
+    also_saved: Iterable[Any] = (),
 ) -> list[Row]:
     """Take a step on each of `losses(epoch)`, for epochs from 1; return a row per evaluation.
 
     Each epoch reseeds torch, so a run that resumes from its checkpoint repeats an unbroken one.
     If the loss stops being finite, the remaining rows say `diverged` and hold no measurements.
+    A row that says `last` ends the run. `also_saved` have a `state_dict` for the checkpoint.
     """
-    stateful: list[Any] = [net, optimiser, *([scheduler] if scheduler else [])]
+    stateful: list[Any] = [net, optimiser, *([scheduler] if scheduler else []), *also_saved]
     wanted = [e for e in range(1, epochs + 1) if evaluate_at is None or e in evaluate_at]
     done, rows = _resume(job, stateful)
     for epoch in range(done + 1, epochs + 1):
@@ -71,6 +73,8 @@ def train(
             net.eval()
             with torch.no_grad():
                 rows.append({"epoch": epoch, "loss": round(mean_loss, 5), **evaluate(epoch)})
+            if rows[-1].get("last"):
+                break
         states = [part.state_dict() for part in stateful]
         saved = {"format": CHECKPOINT_FORMAT, "epoch": epoch, "rows": rows, "states": states}
         if distributed.rank() == 0:

@@ -80,9 +80,7 @@ def direction(difference: Estimate) -> str:
     return "higher" if difference.low > 0 else "not clearly lower or higher"
 
 
-def verdict(difference: Estimate, claimed: str) -> str:
-    """Judge the claim that a difference is "lower" or "higher" than zero."""
-    found = direction(difference)
-    if found == claimed:
-        return "reproduced"
-    return "not reproduced" if found in ("lower", "higher") else "inconclusive"
+def unpaired(first: Estimate, second: Estimate) -> Estimate:
+    """The difference of two independent estimates."""
+    margin = math.hypot(first.margin, second.margin)
+    return first._replace(mean=first.mean - second.mean, margin=margin)
