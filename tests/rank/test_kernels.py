@@ -133,20 +133,21 @@ def test_a_whole_map(device, k):
     assert torch.equal(functional.kth_max_pool2d(x, 56, k=k).flatten(1), expected)
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_cpu_tiles_of_only_the_real_channels(monkeypatch, channels_last):
+def test_cpu_tiles_of_only_the_real_channels(monkeypatch):
     monkeypatch.setattr("orderless.rank.kernels.cpu.launch.PADDED_TILE_PIXELS", 0)
     x, weights = awkward((2, 3, 9, 9), "special"), torch.rand(3, 4).double()
-    check("cpu", x, weights, 4, make_window(2, 3, 2, 1, 1, True), channels_last)
+    check("cpu", x, weights, 4, make_window(2, 3, 2, 1, 1, True))
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_cpu_pools_channels_last_in_place_to_the_same_bits(monkeypatch, dtype, threads):
-    """With three threads, a sample's five vectors of channels go to jobs of two, two and one."""
+@pytest.mark.parametrize("channels", [5, 72])
+def test_cpu_pools_channels_last_in_place_to_the_same_bits(monkeypatch, channels, dtype, threads):
+    """With three threads, 72 channels go to jobs of 32, 32 and 8. The ring wraps several times."""
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    x, weights = awkward((2, 80, 9, 11), "special").to(dtype), torch.rand(80, 4).requires_grad_()
-    for geometry in [(3, 2, 1), (2, 3, 0)]:
+    x = awkward((2, channels, 29, 11), "special").to(dtype)
+    weights = torch.rand(channels, 4).requires_grad_()
+    for geometry in [(3, 2, 1), (2, 3, 0), (2, 9, 1), (3, 1, 1, 2)]:
         found = []
         for layout in (torch.contiguous_format, torch.channels_last):
             own = x.clone(memory_format=layout).requires_grad_()

@@ -20,7 +20,6 @@ from orderless.rank.window import Window
 
 CHUNK_ELEMENTS = 2**18  # less work than this is not worth waking a thread for
 PADDED_TILE_PIXELS = 2**20  # larger tiles hold only the channels that exist
-WIDE_TILE_ELEMENTS = 2**18  # a megabyte of floats, as much as a core's cache holds
 _triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
 CONVERTS_HALF = not _triple.startswith("x86") or "+f16c" in _features  # else LLVM would abort
 STORED_AS = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
@@ -81,7 +80,7 @@ def _run(
 ) -> None:
     """Run all jobs, for an input like x."""
     threads, stored = torch.get_num_threads(), arguments[0].dtype
-    work = _planned(x.shape, x.dtype, window, channels_last, threads)
+    work = _planned(x.shape, window, channels_last, threads)
     unclaimed = iter(range(0, work.jobs, work.step))
 
     def claim_jobs() -> None:
@@ -89,7 +88,7 @@ def _run(
         for start in unclaimed:
             memory = memory or (
                 np.empty(work.room, stored),
-                np.empty(work.float_room, np.promote_types(stored, np.float32)),
+                np.zeros(work.ring_room, np.promote_types(stored, np.float32)),
                 np.empty(2 * window.taps, np.int64),
             )
             kernel(*arguments, work.numbers, *memory, start, min(start + work.step, work.jobs))
@@ -104,35 +103,31 @@ def _run(
 class _Work(NamedTuple):
     numbers: tuple[int, ...]  # see passes.py
     room: int  # for one thread's tiles of an input and an output
-    float_room: int  # for its tile of the input's gradient
+    ring_room: int
     jobs: int
     step: int  # jobs to claim at once
 
 
 @lru_cache(maxsize=256)
-def _planned(
-    shape: torch.Size, dtype: torch.dtype, window: Window, channels_last: bool, threads: int
-) -> _Work:
+def _planned(shape: torch.Size, window: Window, channels_last: bool, threads: int) -> _Work:
     batch, channels, *size = shape
-    pixels, windows = math.prod(size), math.prod(window.output_size(size))
-    if channels_last and channels % LANES == 0:
+    out = window.output_size(size)
+    pixels, slab = math.prod(size), math.prod(size[1:])
+    if channels_last:
         parts = 1 if threads == 1 else math.ceil(2 * threads / batch)  # of a sample
-        if dtype in STORED_AS:
-            parts = max(parts, math.ceil(pixels * channels / WIDE_TILE_ELEMENTS))
-        width = LANES * math.ceil(channels / LANES / parts)
-        plan = Plan(batch, channels, 1, in_place=1, width=width, pitch=channels)
-        adding = plan._replace(in_place=0, pitch=width) if dtype in STORED_AS else plan
+        width = ring_pitch = LANES * math.ceil(channels / LANES / parts)
+        reach = ((window.kernel_size[0] - 1) * window.dilation[0] + 1) * slab
+        pitch, tiled, ring_mask = channels, 0, 2 ** (reach - 1).bit_length() - 1
     else:
-        pitch = LANES if pixels <= PADDED_TILE_PIXELS else min(LANES, channels)
-        plan = adding = Plan(batch, channels, int(channels_last), 0, LANES, pitch)
-
-    def room(of: Plan, vectors: int) -> int:
-        return (not of.in_place) * vectors * of.pitch + 3 * LANES  # to align, and a last vector
-
+        pitch = ring_pitch = LANES if pixels <= PADDED_TILE_PIXELS else min(LANES, channels)
+        width, tiled, ring_mask = LANES, pixels + math.prod(out), 2 ** pixels.bit_length() - 1
+    slabs = math.prod(out[1:]), window.stride[0] * slab, window.padding[0] * slab
+    plan = Plan(batch, channels, int(channels_last), width, pitch, ring_pitch, ring_mask, *slabs)
+    spare = 3 * LANES  # to align, and a last vector
     return _Work(
-        numbers=tuple(chain(plan, *window.axes(size), adding)),
-        room=room(plan, pixels + windows),
-        float_room=room(adding, pixels),
-        jobs=batch * math.ceil(channels / plan.width),
-        step=math.ceil(CHUNK_ELEMENTS / (pixels * plan.width)),
+        numbers=tuple(chain(*window.axes(size), plan)),
+        room=tiled * pitch + spare,
+        ring_room=min(pixels, ring_mask + 1) * ring_pitch + spare,
+        jobs=batch * math.ceil(channels / width),
+        step=math.ceil(CHUNK_ELEMENTS / (pixels * width)),
     )

@@ -6,7 +6,7 @@ branch: the spare lanes are dropped, or get 0 added.
 
 `ranks` is a tuple whose length is the number of ranks. That makes the number part of the type,
 and numba compiles, and caches, one unrolled kernel for each. `numbers` is one flat tuple, which
-numba takes far faster than nested ones: a `Plan`, `Window.axes`, and the `Plan` of `grad_x`.
+numba takes far faster than nested ones: `Window.axes`, and then a `Plan`.
 """
 
 from functools import partial
@@ -30,6 +30,7 @@ from orderless.rank.kernels.cpu.simd import (
 from orderless.rank.kernels.cpu.tiles import (
     Plan,
     cached,
+    drain,
     fetch,
     helper,
     inline,
@@ -79,6 +80,7 @@ def forward(
             run, run_corner, count = _start_run(start, axes, pointer(listed))
             for block in range(0, width, LANES):
                 lanes, corner = width - block, run_corner
+                whole = lanes if plan.in_place else LANES
                 if weights is not None:
                     for rank in range(len(ranks)):
                         weight[rank] = load(
@@ -90,6 +92,7 @@ def forward(
                     _rank_window(
                         shifted(x_tile, corner * pitch + block, x_tile),
                         pitch,
+                        whole,
                         pointer(listed),
                         count,
                         ranks,
@@ -109,7 +112,7 @@ def forward(
                             prefetch(pointer(taps), rank * rank_stride + at + TAPS_LEAD)
                             store(pointer(taps), rank * rank_stride + at, lanes, tap[rank])
                     result = result if count else splat(-inf, x_tile)
-                    store(out_tile, window * pitch + block, pitch, result)
+                    store(out_tile, window * pitch + block, min(pitch, whole), result)
                     done, corner = done + 1, corner + axes[2][3]
             start += run
         write_tile(pointer(out), out_tile, windows, place, plan)
@@ -119,6 +122,7 @@ def forward(
 def _rank_window(
     tile: Any,
     pitch: int,
+    lanes: int,
     listed: Any,
     count: int,
     ranks: Any,
@@ -134,19 +138,19 @@ def _rank_window(
     for filled in range(len(ranks)):
         if filled < count:  # else the smallest real value repeats
             entry = count - 1 - filled
-            value = load(tile, listed[2 * entry] * pitch, LANES)
+            value = load(tile, listed[2 * entry] * pitch, lanes)
             probe = probe + value
             value, origin = _insert(
                 value, splat(listed[2 * entry + 1], taps), top, tap, ranks, filled
             )
         top[filled], tap[filled] = value, origin
     for entry in range(count - 1 - len(ranks), -1, -1):
-        value = load(tile, listed[2 * entry] * pitch, LANES)
+        value = load(tile, listed[2 * entry] * pitch, lanes)
         probe = probe + value
         _insert(value, splat(listed[2 * entry + 1], taps), top, tap, ranks, len(ranks))
     if any_nan(probe):  # rare, so it gets a pass of its own. The last NaN takes every rank.
         for entry in range(count):
-            value = load(tile, listed[2 * entry] * pitch, LANES)
+            value = load(tile, listed[2 * entry] * pitch, lanes)
             for rank in range(len(ranks)):
                 top[rank] = where(value == value, top[rank], value)
                 tap[rank] = where(value == value, tap[rank], listed[2 * entry + 1])
@@ -182,8 +186,7 @@ def backward(
     """Fill `grad_x` and, given `x`, add each sample's weight gradients to `sums` (B, K, C)."""
     plan, axes, pixels, windows = _unpacked(numbers)
     channels, pitch, grad_spare = plan.channels, plan.pitch, _aligned(memory)
-    # Gradients add up in full precision, so a 16-bit `grad_x` is never its own tile.
-    adding, grad_x_spare = Plan(*numbers[24:]), _aligned(floats)
+    ring, ring_pitch, ring_mask = _aligned(floats), plan.ring_pitch, plan.ring_mask
     x_tile = x_spare = shifted(grad_spare, windows * pitch, grad_spare)
     zero, entries = splat(0, grad_spare), pointer(listed)
     weight, share, top = registers(zero, ranks), registers(zero, ranks), registers(zero, ranks)
@@ -193,7 +196,7 @@ def backward(
 
     for job in range(first, stop):
         place = sample, channel, width = place_job(job, plan)
-        grad_x_tile = tile_of(pointer(grad_x), grad_x_spare, pixels, place, adding)
+        grad_x_tile = tile_of(pointer(grad_x), pointer(grad_x), pixels, place, plan)
         grad_tile = tile_of(pointer(grad), grad_spare, windows, place, plan)
         following, own_pixels = job + 1 - plan.in_place, stream_of(job, pixels, plan)
         next_pixels, next_windows = (
@@ -204,14 +207,18 @@ def backward(
         if x is not None:
             x_tile = tile_of(pointer(x), x_spare, pixels, place, plan)
             read_tile(pointer(x), x_tile, pixels, place, plan)
-        start = done = cleared = 0
+        start = done = drained = 0
         while start < windows:
             run, run_corner, count = _start_run(start, axes, pointer(listed))
-            if count:  # cleared only now, the rows are still in cache when they are added to
-                reach = run_corner + entries[2 * count - 2] + (run - 1) * axes[2][3]
-                cleared = _clear(grad_x_tile, cleared, reach + 1, width, adding.pitch)
+            finished = min(
+                start // plan.slab_windows * plan.slab_stride - plan.slab_padding, pixels
+            )
+            if plan.in_place and finished > drained:
+                drain(grad_x_tile, ring, drained, finished, width, plan)
+                drained = finished
             for block in range(0, width, LANES):
                 lanes, corner = width - block, run_corner
+                whole = lanes if plan.in_place else LANES
                 for rank in range(len(ranks)):
                     weight[rank], partial[rank] = splat(1, grad_tile), zero
                     if weights is not None:
@@ -223,7 +230,7 @@ def backward(
                     if x is not None:
                         fetch(pointer(x), next_pixels, done, ahead)
                     prefetch(pointer(grad), next_windows[0] + done * next_windows[1])
-                    incoming = load(grad_tile, window * pitch + block, pitch)
+                    incoming = load(grad_tile, window * pitch + block, min(pitch, whole))
                     at = (sample * windows + window) * channels + channel + block
                     for rank in range(len(ranks)):
                         prefetch(pointer(taps), rank * rank_stride + at + TAPS_LEAD)
@@ -231,14 +238,14 @@ def backward(
                         share[rank], top[rank] = incoming * weight[rank], zero
                     for entry in range(count):
                         pixel, number = corner + entries[2 * entry], entries[2 * entry + 1]
-                        value = zero if x is None else load(x_tile, pixel * pitch + block, LANES)
-                        offset = pixel * adding.pitch + block
-                        added = load(grad_x_tile, offset, LANES)
+                        value = zero if x is None else load(x_tile, pixel * pitch + block, whole)
+                        offset = (pixel & ring_mask) * ring_pitch + block
+                        added = load(ring, offset, LANES)
                         for rank in range(len(ranks)):
                             chosen = tap[rank] == number
                             added = where(chosen, added + share[rank], added)
                             top[rank] = where(chosen, value, top[rank])
-                        store(grad_x_tile, offset, LANES, added)
+                        store(ring, offset, LANES, added)
                     if x is not None:
                         _silence_infinities(top, weight, ranks, zero)
                         for rank in range(len(ranks)):
@@ -251,24 +258,17 @@ def backward(
                             pointer(sums), at, lanes, load(pointer(sums), at, lanes) + partial[rank]
                         )
             start += run
-        _clear(grad_x_tile, cleared, pixels, width, adding.pitch)
-        write_tile(pointer(grad_x), grad_x_tile, pixels, place, adding)
-
-
-@inline
-def _clear(tile: Any, first: int, stop: int, width: int, pitch: int) -> int:
-    for pixel in range(first, stop):
-        for block in range(0, width, LANES):
-            store(tile, pixel * pitch + block, pitch, splat(0, tile))
-    return max(first, stop)
+        if plan.in_place:
+            drain(grad_x_tile, ring, drained, pixels, width, plan)
+        write_tile(pointer(grad_x), ring, pixels, place, plan)
 
 
 @inline
 def _unpacked(numbers: Any) -> Any:
     """The plan, the axes, and the numbers of pixels and windows."""
-    depth, height, width = numbers[6:12], numbers[12:18], numbers[18:24]
+    depth, height, width = numbers[:6], numbers[6:12], numbers[12:18]
     pixels, windows = depth[0] * height[0] * width[0], depth[1] * height[1] * width[1]
-    return Plan(*numbers[:6]), (depth, height, width), pixels, windows
+    return Plan(*numbers[18:]), (depth, height, width), pixels, windows
 
 
 @inline

@@ -1,8 +1,11 @@
 """Find a job's pixels, or copy them between its tensor and a tile. Only this file knows layouts.
 
 A *job* is `width` channels of one sample, and a *tile* holds it as (pixels, pitch) numbers, few
-enough to stay in cache. A channels-last tensor of whole vectors has that form already, and
-serves *in place* as its own tile.
+enough to stay in cache. A channels-last tensor has that form already, and serves *in place* as its
+own tile.
+
+The input's gradient adds up in a *ring* of floats, which is all zeros between jobs. In place it
+holds only the few rows that windows can still reach, and finished rows are drained from it.
 """
 
 from typing import Any, NamedTuple
@@ -38,10 +41,14 @@ LEAD = 2**15  # elements between the kernel's place in a tensor and what it pref
 class Plan(NamedTuple):
     batch: int
     channels: int
-    channels_last: int
     in_place: int
     width: int
     pitch: int
+    ring_pitch: int
+    ring_mask: int  # a pixel's place in the ring is `pixel & ring_mask`
+    slab_windows: int  # windows that share a place along the first spatial axis
+    slab_stride: int  # that axis's stride and padding, in pixels of the whole map
+    slab_padding: int
 
 
 @inline
@@ -65,11 +72,7 @@ def stream_of(job: int, pixels: int, plan: Plan) -> tuple[int, int]:
     start = sample * plan.channels * pixels
     if plan.in_place:
         return start + LEAD, LANES
-    return (
-        (start + channel, plan.channels)
-        if plan.channels_last
-        else (start + channel * pixels, LANES)
-    )
+    return start + channel * pixels, LANES
 
 
 @inline
@@ -84,11 +87,6 @@ def read_tile(tensor: Any, tile: Any, pixels: int, place: Any, plan: Plan) -> No
     (sample, channel, lanes), channels, pitch = place, plan.channels, plan.pitch
     if plan.in_place:
         return
-    if plan.channels_last:
-        first = sample * pixels * channels + channel
-        for pixel in range(pixels):
-            store(tile, pixel * pitch, pitch, load(tensor, first + pixel * channels, lanes))
-        return
     first, square = (sample * channels + channel) * pixels, registers(splat(0, tile), SQUARE)
     for pixel in range(0, pixels, LANES):
         for row in range(LANES):
@@ -101,20 +99,28 @@ def read_tile(tensor: Any, tile: Any, pixels: int, place: Any, plan: Plan) -> No
 
 @helper
 def write_tile(tensor: Any, tile: Any, pixels: int, place: Any, plan: Plan) -> None:
+    """It leaves zeros behind."""
     (sample, channel, lanes), channels, pitch = place, plan.channels, plan.pitch
     if plan.in_place:
-        return
-    if plan.channels_last:
-        first = sample * pixels * channels + channel
-        for pixel in range(pixels):
-            for block in range(0, lanes, LANES):
-                vector = load(tile, pixel * pitch + block, pitch)
-                store(tensor, first + pixel * channels + block, lanes - block, vector)
         return
     first, square = (sample * channels + channel) * pixels, registers(splat(0, tile), SQUARE)
     for pixel in range(0, pixels, LANES):
         for row in range(LANES):
-            square[row] = load(tile, (pixel + row) * pitch, pitch if pixel + row < pixels else 0)
+            wanted = pitch if pixel + row < pixels else 0
+            square[row] = load(tile, (pixel + row) * pitch, wanted)
+            store(tile, (pixel + row) * pitch, wanted, splat(0, tile))
         transpose(square)
         for row in range(lanes):
             store(tensor, first + row * pixels + pixel, pixels - pixel, square[row])
+
+
+@helper
+def drain(tensor: Any, ring: Any, first: int, stop: int, lanes: int, plan: Plan) -> None:
+    """Move pixels from the ring to a job's part of a channels-last tensor."""
+    for pixel in range(first, stop):
+        slot = (pixel & plan.ring_mask) * plan.ring_pitch
+        for block in range(0, lanes, LANES):
+            store(
+                tensor, pixel * plan.pitch + block, lanes - block, load(ring, slot + block, LANES)
+            )
+            store(ring, slot + block, LANES, splat(0, ring))
