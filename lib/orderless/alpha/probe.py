@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from orderless.alpha.locations import full_precision
+
 Edges = tuple[Tensor, Tensor]  # of a map's rows and of its columns, in pixels
 Extractor = Callable[[Tensor], Tensor]  # (1, 3, H, W) -> (1, channels, h, w)
 LENGTH, BREADTH = 768, 96  # a strip long enough that its middle cells hardly see its ends
@@ -105,7 +107,7 @@ def _measure(
     noise = torch.rand(1, len(like), *sides, generator=chance, device="cpu")
     strip = (0.7 + 0.01 * noise).to(like).requires_grad_()
     try:
-        with _SymmetricKernels(), torch.autocast(like.device.type, enabled=False):
+        with _SymmetricKernels(), full_precision(like.device):
             lines = extract(strip)[0].movedim(1 + axis, 0)
             if stride is None:
                 half = extract(strip.detach().narrow(2 + axis, 0, length // 2))

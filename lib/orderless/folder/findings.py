@@ -147,7 +147,7 @@ class Findings:
         return photos.names[item.number], photos.class_names[photos.labels[item.number]]
 
     def _probabilities(self, photos: Described) -> Tensor:
-        return self.explainer.net.classifier(photos.descriptors).detach().double().softmax(1).cpu()
+        return self.explainer.net.classifier(photos.descriptors).detach().cpu().double().softmax(1)
 
     def _decisions(self, photos: Described) -> list[tuple[str, float, bool]]:
         confidence, decided = (each.tolist() for each in self._probabilities(photos).max(1))

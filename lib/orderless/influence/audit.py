@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orderless.influence.solver.dual import fit_dual, folds
+from orderless.influence.solver.dual import fit_dual, folds, solver_device
 from orderless.influence.training_set import THUMBNAIL, fingerprint
 
 if TYPE_CHECKING:
@@ -143,6 +143,7 @@ def wrong_labels(
 
 def held_out_logits(descriptors: Tensor, labels: Tensor, l2: float) -> Tensor:
     """(N, classes), each from the fold that left it out. A class's only example gets zeros."""
+    descriptors = descriptors.to(solver_device(descriptors.device))
     logits = descriptors.new_zeros(len(labels), int(labels.max()) + 1, dtype=torch.float64)
     for held in folds(labels):
         logits[held] = fit_dual(descriptors[~held], labels[~held], l2=l2).logits(descriptors[held])

@@ -28,7 +28,7 @@ from orderless.influence.model import Regions, regions_of, working_on
 from orderless.influence.reasons import Memory, Reason, find_reasons
 from orderless.influence.removal import LeaveOneOut, LeaveOneOutByClass
 from orderless.influence.samples import Normalize, file_names, name_in, restored
-from orderless.influence.solver.dual import check_l2
+from orderless.influence.solver.dual import check_l2, solver_device
 from orderless.influence.training_set import Checked, Example, checked_image, same_example
 from orderless.memory import Recent, TooLargeError
 
@@ -55,7 +55,7 @@ class Explainer:
     net: Any  # an `AlphaNet` or a `Classifier`: a copy in evaluation mode
     train_set: Any
     descriptors: Tensor  # (N, M)
-    beta: Tensor  # (N, logits), float64
+    beta: Tensor  # (N, logits), float64; on the CPU if the net's device lacks that type
     fingerprints: Tensor
     original_weight: Tensor
     original_bias: Tensor
@@ -140,7 +140,7 @@ class Explainer:
             raise ValueError(f"top={top!r} must be a whole number, at least 0")
         if region is not None and order == "removal":
             raise ValueError('order="removal" is for whole images; leave out region')
-        with working_on(self.beta.device):
+        with working_on(self.descriptors.device):
             test, logits = self._test_regions(image)
             chosen, rival, contrast = self._contrast(logits, target, versus)
             inside, part = None, test.descriptor
@@ -153,13 +153,13 @@ class Explainer:
             weight = contrast.to(part) @ self.net.classifier.weight
             evidence = test.terms.projections(weight)
             unlocated = 0 if test.terms.unlocated is None else test.terms.unlocated @ weight
-            leftover = 0 if self.refit_beta is None else (weight @ part) - influence.sum()
+            leftover = 0 if self.refit_beta is None else float(weight @ part) - influence.sum()
             original = F.linear(test.descriptor, self.original_weight, self.original_bias)
         sign = -1 if against else 1
 
         @torch.no_grad()
         def matches() -> list[Match]:
-            with working_on(self.beta.device):
+            with working_on(self.descriptors.device):
                 ranking = specific if order == "specific" else influence
                 if order == "removal":
                     ranking = self._falls(test.descriptor, contrast)
@@ -179,9 +179,9 @@ class Explainer:
                 labels != chosen if teacher is None else labels == teacher
             )
             recent = partial(self._recent.get, compute=self._example)
-            memory = Memory(self.descriptors, self._mean, beta, eligible, recent)
+            memory = Memory(self.descriptors, self._mean, beta, eligible.to(part.device), recent)
             weights = torch.ones_like(evidence) if inside is None else inside
-            with working_on(self.beta.device):
+            with working_on(self.descriptors.device):
                 return find_reasons(test, evidence, weights, sign, memory)
 
         return Explanation(
@@ -194,9 +194,9 @@ class Explainer:
             versus=rival,
             against=against,
             order=order,
-            bias=float(self.net.classifier.bias.double() @ contrast),
-            influence=influence.to(logits.dtype),
-            specific=specific.to(logits.dtype),
+            bias=float(self.net.classifier.bias.to(contrast.device).double() @ contrast),
+            influence=influence.to(logits),
+            specific=specific.to(logits),
             matches=matches,
             original=int(decided(original)) if self.original_trained else None,
             region=region,
@@ -240,10 +240,10 @@ class Explainer:
         self, image: Tensor, *, target: Class | None = None, versus: Class | None = None
     ) -> Tensor:
         """(N,): an estimate of how far the score would fall, refitted without each image."""
-        with working_on(self.beta.device):
+        with working_on(self.descriptors.device):
             test, logits = self._test_regions(image)
             contrast = self._contrast(logits, target, versus)[2]
-            return self._falls(test.descriptor, contrast).to(logits.dtype)
+            return self._falls(test.descriptor, contrast).to(logits)
 
     @torch.no_grad()
     def evidence(
@@ -270,7 +270,7 @@ class Explainer:
         if not -len(self.beta) <= index < len(self.beta):
             raise IndexError(f"index={index}, but there are {len(self.beta)} training images")
         index = operator.index(index) % len(self.beta)
-        with working_on(self.beta.device):
+        with working_on(self.descriptors.device):
             test, logits = self._test_regions(image)
             beta = self.beta[index] @ self._contrast(logits, target, versus)[2]
             train = self._example(index).regions.terms
@@ -289,7 +289,7 @@ class Explainer:
         """A new explainer that is blind to these cues, with its last layer refitted."""
         if not cues or not all(isinstance(cue, Cue) for cue in cues):
             raise ValueError("pass one or more cues from cues(), as in without(cues[0], cues[2])")
-        with working_on(self.beta.device):
+        with working_on(self.descriptors.device):
             return replace(self, **mended_fields(self, cues, self.checked(self.train_set)))
 
     @property
@@ -347,7 +347,10 @@ class Explainer:
         except RuntimeError as error:
             raise ValueError(f"{path} was saved from another architecture. {error}") from None
         names = tensors.keys() & {*SAVED_TENSORS, "refit_beta"}
-        stored: dict[str, Any] = {name: tensors[name].to(device) for name in names}
+        stored: dict[str, Any] = {
+            name: tensors[name].to(solver_device(device) if "beta" in name else device)
+            for name in names
+        }
         stored |= {key: settings[key] for key in SAVED_SETTINGS}
         stored |= {
             "fingerprints": tensors["fingerprints"],
@@ -371,10 +374,11 @@ class Explainer:
     @cached_property
     def _leave_one_out(self) -> LeaveOneOut | LeaveOneOutByClass:
         beta = self.beta if self.refit_beta is None else self.refit_beta
+        descriptors = self.descriptors.to(beta.device)
         try:
-            return LeaveOneOut(self.descriptors, self.labels, beta, self.l2)
+            return LeaveOneOut(descriptors, self.labels, beta, self.l2)
         except TooLargeError:
-            return LeaveOneOutByClass(self.descriptors, beta, self.l2)
+            return LeaveOneOutByClass(descriptors, beta, self.l2)
 
     @cached_property
     def usual_likeness(self) -> Tensor:
@@ -415,7 +419,7 @@ class Explainer:
 
     def _falls(self, descriptor: Tensor, contrast: Tensor) -> Tensor:
         by_class = torch.cat([-contrast, contrast]) if len(contrast) == 1 else contrast
-        return self._leave_one_out.falls(descriptor, by_class)
+        return self._leave_one_out.falls(descriptor.to(contrast.device), by_class)
 
     def _contrast(
         self, logits: Tensor, target: Class | None, versus: Class | None
@@ -452,4 +456,5 @@ def _device_of(model: Any) -> torch.device:
 def _inner_products(rows: Tensor, vector: Tensor) -> Tensor:
     """rows @ vector, in float64. One float32 sum over D² terms would be off in its fifth digit."""
     pieces = zip(rows.split(2048, 1), vector.split(2048), strict=True)
-    return torch.stack([block @ piece for block, piece in pieces]).double().sum(0)
+    sums = torch.stack([block @ piece for block, piece in pieces])
+    return sums.to(solver_device(sums.device)).double().sum(0)

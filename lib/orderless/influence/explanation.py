@@ -91,7 +91,7 @@ class Explanation:
     def rest(self) -> float:
         """What the other locations add to the score, with `unlocated`."""
         outside = 1 - sum((each.weights for each in self.reasons), torch.zeros_like(self.evidence))
-        return float(outside.double() @ self.evidence.double()) + self.unlocated
+        return float(outside.cpu().double() @ self.evidence.cpu().double()) + self.unlocated
 
     @property
     def title(self) -> str:

@@ -83,8 +83,8 @@ def fitted_fields(
             imitate(descriptors, labels, *original, l2, progress),
             original,
         )
-    head.weight.copy_(weight)
-    head.bias.copy_(bias)
+    head.weight.copy_(weight.to(head.weight.dtype))
+    head.bias.copy_(bias.to(head.bias.dtype))
     alike = head(descriptors).argmax(1) == F.linear(descriptors, *original).argmax(1)
     return {
         "net": net,
@@ -96,7 +96,7 @@ def fitted_fields(
         "class_names": names,
         "l2": dual.l2,
         "converged": dual.converged,
-        "agreement": float(alike.double().mean()),
+        "agreement": int(alike.sum()) / len(alike),
         "original_trained": trained,
         "refit_beta": None if refit else dual.beta,
         "normalize": colours,

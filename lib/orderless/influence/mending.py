@@ -107,8 +107,8 @@ def mended_fields(explainer: Any, cues: Sequence[Cue], train_set: Checked) -> di
         Blinded(net, directions, len(explainer.class_names)),
     )
     dual = fit_dual(descriptors, labels)
-    mended.classifier.weight.copy_(dual.weight)
-    mended.classifier.bias.copy_(dual.bias)
+    mended.classifier.weight.copy_(dual.weight.to(like.dtype))
+    mended.classifier.bias.copy_(dual.bias.to(like.dtype))
     alike = mended.classifier(descriptors).argmax(1) == decided(net.classifier(like))
     return {
         "net": mended,
@@ -117,7 +117,7 @@ def mended_fields(explainer: Any, cues: Sequence[Cue], train_set: Checked) -> di
         "refit_beta": None,
         "l2": dual.l2,
         "converged": dual.converged,
-        "agreement": float(alike.double().mean()),
+        "agreement": int(alike.sum()) / len(alike),
         # The earlier layer reads other descriptors, so there is none to compare decisions with.
         "original_weight": mended.classifier.weight.clone(),
         "original_bias": mended.classifier.bias.clone(),
@@ -164,8 +164,10 @@ def _pasted(source: Tensor, boxes: Tensor, shift: Tensor, host: Tensor) -> Tenso
 
 def directions_of(changes: Tensor, descriptors: Tensor) -> Tensor:
     """Shrink each direction of the changes by how far it outweighs the photos' own spread there."""
-    _, sizes, axes = torch.linalg.svd(changes.double() / len(changes) ** 0.5, full_matrices=False)
+    _, sizes, axes = torch.linalg.svd(
+        changes.cpu().double() / len(changes) ** 0.5, full_matrices=False
+    )
     axes = axes.to(descriptors)
-    spread = (descriptors @ axes.T).var(0).double().mean()
+    spread = (descriptors @ axes.T).var(0).cpu().double().mean()
     kept = (1 + STRICTNESS * sizes**2 / spread).rsqrt()
     return axes * (1 - kept).sqrt().to(axes)[:, None]

@@ -58,7 +58,7 @@ def part_matrix(test: Parts, train: Parts, *, exact: bool = True) -> Tensor:
         raise ValueError("the two images were described by different nets")
     with full_precision(test.descriptor.device):
         if exact:
-            return (test._terms.double() @ train._terms.double().T).to(test.descriptor)
+            return (test._terms.cpu().double() @ train._terms.cpu().double().T).to(test.descriptor)
         kernel = test._regions.terms.raw_kernel(train._regions.terms)
         return test._weights @ kernel @ train._weights.T
 

@@ -21,9 +21,15 @@ from orderless.influence.solver.coordinates import (
 from orderless.influence.solver.newton import minimise, residuals
 
 FOLDS = 5
-ROUGH, EXACT = 1e-1, 1e-6  # the solver's tolerance on the way down in λ, and at the end
+ROUGH, EXACT = 1e-1, 1e-4  # the solver's tolerance on the way down in λ, and at the end
 TURNED = 1.01  # a held-out loss this many times the best ends the search for λ
 CONVERGED = 1e-3  # how far the rebuilt logits may lie from the solver's
+WITHOUT_FLOAT64 = {"mps"}
+
+
+def solver_device(device: torch.device) -> torch.device:
+    """Where β, and all else in float64, is kept for a model on this device."""
+    return torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device
 
 
 class ConvergenceWarning(UserWarning):
@@ -40,7 +46,7 @@ class DualClassifier(NamedTuple):
     converged: bool
 
     def logits(self, descriptors: Tensor) -> Tensor:
-        blocks = descriptors.split(max(1, BLOCK // descriptors.shape[1]))
+        blocks = descriptors.to(self.weight.device).split(max(1, BLOCK // descriptors.shape[1]))
         return torch.cat([F.linear(block.double(), self.weight, self.bias) for block in blocks])
 
 
@@ -74,6 +80,7 @@ def fit_dual(
         shapes = f"{tuple(descriptors.shape)} and {tuple(labels.shape)}"
         raise ValueError(f"expected descriptors (N, M) and labels (N,), but got {shapes}")
     classes = count_classes(labels)
+    descriptors = descriptors.to(solver_device(descriptors.device))
     labels = labels.to(descriptors.device, torch.long)
     mean = torch.cat([block.double().mean(0) for block in columns_of(descriptors)])
     if not mean.isfinite().all():
@@ -96,7 +103,7 @@ def fit_dual(
                 done.update()
 
         if l2 is None and like is not None:
-            gaps = [x.times(w) - like for w in descend(grid)]
+            gaps = [x.times(w) - like.to(w.device) for w in descend(grid)]
             l2 = grid[int(torch.stack([(gap - gap.mean(0)).var(1).sum() for gap in gaps]).argmin())]
         if l2 is None:
             losses = _held_out_losses(x, labels, grid, start, done.update)

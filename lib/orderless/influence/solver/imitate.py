@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from orderless.influence.solver.coordinates import centred_columns, columns_of
-from orderless.influence.solver.dual import DualClassifier, fit_dual
+from orderless.influence.solver.dual import DualClassifier, fit_dual, solver_device
 
 CLOSE_ENOUGH = 0.998  # R², left out one at a time; a closer fit would only add noise to β
 
@@ -25,6 +25,7 @@ def imitate(
     z: Tensor, labels: Tensor, weight: Tensor, bias: Tensor, l2: float | None, progress: bool
 ) -> Imitation:
     """For descriptors (N, M) and a layer (outputs, M). A single output is class 1's lead."""
+    z, weight, bias = (each.to(solver_device(z.device)) for each in (z, weight, bias))
     unbiased = (z @ weight.T).double()
     logits = unbiased + bias
     by_class = torch.cat([-logits, logits], 1) / 2 if len(weight) == 1 else logits

@@ -9,6 +9,7 @@ from torch import Tensor
 from orderless.influence.solver.coordinates import Coordinates, Preconditioner
 
 MAX_STEPS, MAX_CG_STEPS, MAX_STALLS = 100, 1000, 3
+NEAR = 1e-5  # a gradient this short, for descriptors of unit length, is too fine for float32
 
 
 def residuals(logits: Tensor, labels: Tensor) -> Tensor:
@@ -21,7 +22,7 @@ def minimise(x: Coordinates, labels: Tensor, l2: float, start: Tensor, tolerance
     """Minimise mean cross-entropy + l2/2 ‖W‖² over (W; bias), of shape (x's columns, classes).
 
     It stops once rebuilding W from the residuals would move no logit by `tolerance`, or rounding
-    allows no more progress. Gradients are always in float64; a step's direction may be rougher.
+    allows no more progress. Near the optimum, gradients are in float64; all else may be rougher.
     """
     penalty = start.new_full((x.columns, 1), l2)
     penalty[-1] = 0
@@ -31,18 +32,22 @@ def minimise(x: Coordinates, labels: Tensor, l2: float, start: Tensor, tolerance
         return F.cross_entropy(logits, labels) + (penalty * w.square()).sum() / 2
 
     w, first, best, stalls, settled = start, 0.0, torch.inf, 0, False
-    logits = x.times(w)
+    goal = tolerance * l2 / max(longest, longest**2, l2)
+    logits, far = x.times(w, rough=True), True
     for _ in range(MAX_STEPS):
-        gradient = penalty * w - x.transposed_times(residuals(logits, labels)) / len(labels)
+        gradient = penalty * w - x.transposed_times(residuals(logits, labels), far) / len(labels)
         gradient -= gradient.mean(1, keepdim=True)  # the loss ignores a shift of all logits
         size = float(gradient.norm())
+        if far and (size <= max(goal, NEAR * longest) or settled or size > best):
+            logits, far, best, settled = x.times(w), False, torch.inf, False
+            continue
         stalls = stalls + 1 if settled and size > best / 2 else 0
-        if size * max(longest, longest**2, l2) <= tolerance * l2 or stalls == MAX_STALLS:
+        if size <= goal or stalls == MAX_STALLS:
             break
         first, best = first or size, min(best, size)
         step = _newton_step(x, logits.softmax(1), penalty, gradient, (size / first) ** 0.5)
         step -= step.mean(1, keepdim=True)
-        value, slope, change = objective(logits, w), (gradient * step).sum(), x.times(step)
+        value, slope, change = objective(logits, w), (gradient * step).sum(), x.times(step, far)
         # Near the optimum the objective is flat to rounding, and only the gradient shows progress.
         rate, settled = 1.0, bool(-slope < 1e-11 * max(float(value), 1e-2))
         while not settled and rate > 1e-9:
