@@ -481,6 +481,7 @@ claims.show()
 #
 # ## To try
 #
-# - Pass `torch.rand_like(images)` through the trained network. How much of the consistency is the
-#   digits', and how much comes from overlapping receptive fields?
+# - In `evaluate`, pass `torch.rand_like(images)` through the trained network, and set `retrain`.
+#   How much of the consistency is the digits', and how much comes from overlapping receptive
+#   fields?
 # - Train with `KthMaxPool2d(3, 2, k=4)`. Does a network that needs four witnesses grow wider ones?

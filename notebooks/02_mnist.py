@@ -18,8 +18,8 @@
 # keep its lead in the network that the text describes, but that one's baseline has twice the
 # paper's error. It also helps with ten images per class.
 #
-# With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about five hours on one core; each sweep prints its own time.
+# With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
+# long it took to train.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -57,7 +57,7 @@ study = Study("02_mnist", profile, device, retrain, executor, threads, seeds=see
 # Public code that appears to be the author's
 # ([horan85/sortedpooling](https://github.com/horan85/sortedpooling)) takes 1,000 Adam steps at rate
 # $10^{-4}$ with batches of 4, and evaluates every 100. So we read an **epoch as 100 steps of 4
-# images**, and come back to true epochs at the end.
+# images**. [The last experiment](#Ten-true-epochs) uses whole passes.
 #
 # A `Run` holds everything that a result depends on. Results are stored under it.
 
@@ -210,7 +210,7 @@ show_table(study, by_epoch.rename_axis(index="epoch", columns="max pooling's tes
 
 # %% [markdown]
 # A comparison tests the paper only where the baseline is the paper's. The public code's network
-# comes close to it from the third epoch on, so it leads from here. The text's returns further down.
+# comes close to it from the third epoch on, so the paper's claims are judged on that one.
 #
 # ## Fig. 2: the k-th max, for k from 1 to 4
 
@@ -393,7 +393,7 @@ say(
 # %% [markdown]
 # ## Ten true epochs
 #
-# Last, the way most people would train this network: ten whole passes, in batches of 64.
+# This is how most people would train the network: ten whole passes, in batches of 64.
 
 # %%
 long_seeds = study.knob("seeds", quick=2, standard=3, paper=50)

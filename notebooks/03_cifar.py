@@ -18,8 +18,8 @@
 # gain of the paper's size. The weights do fall with rank, but hardly move, and freezing them or
 # taking the plain average does as well.
 #
-# With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes over an hour on one core; each sweep prints its own time.
+# With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
+# long it took to train.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"

@@ -20,8 +20,8 @@
 # than that. In the original matching network both changes help much more, but there our baseline
 # stops far short of the published one.
 #
-# With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about an hour on one core; each sweep prints its own time.
+# With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
+# long it took to train.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -231,9 +231,8 @@ def mistakes(run: Run, embedded: Tensor, ways: int, shots: int) -> list[int]:
 # and four drawings of each, and each of the four takes a turn as the one-shot support set for the
 # other three. Adam's rate rises for a tenth of the run, then falls to zero.
 #
-# The centring, the scale and the rate are the best of six short runs with max pooling alone, on the
-# split's validation characters. The test characters took no part in that choice, though we had seen
-# that an uncentred baseline scores under 97.5% on them.
+# The centring, the scale and the rate were chosen with max pooling alone, on the split's validation
+# characters. The choice to centre is not blind: an uncentred baseline's test accuracy was known.
 
 
 # %%
@@ -530,4 +529,5 @@ claims.show()
 #
 # - Set `data` to `"omniglot-validation"` in `Run`, which never reads the test characters, and look
 #   for a better `scale`.
-# - Replace the cosine in `matching_logits` by minus the squared distance, and set `retrain`.
+# - In a new cell above [The network](#The-network), define `matching_logits` again, with minus the
+#   squared distance in place of the cosine. Then set `retrain`.

@@ -20,7 +20,7 @@
 # the strongest.
 #
 # It takes under a minute with the stored results, and its photo figures need the data set.
-# Measuring everything again takes a few minutes more.
+# Each sweep prints how long it took to measure.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"

@@ -22,7 +22,7 @@
 # this photo that made its score, each with the training regions that look like it.
 #
 # With the stored results and cached feature maps it takes about five minutes, and its photo figures
-# need the data set. Measuring everything again takes under an hour on one core.
+# need the data set. Each sweep prints how long it took to measure.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"

@@ -21,7 +21,7 @@
 # even when the class is drawn on the belly. In the whole score, head against head leads at every α.
 #
 # With the stored results this notebook takes about a minute, and its first figure needs the data
-# set. Measuring everything again takes under an hour on one core.
+# set. Each sweep prints how long it took to measure.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"

@@ -19,7 +19,7 @@
 # actions do. On those three, α-pooling clearly beats a mean with the same root and L2.
 #
 # With the stored results the curves redraw in seconds. The photo figures at the end need the data
-# sets. Measuring everything again takes some hours on one core, most of it in VGG16.
+# sets. Each sweep prints how long it took to measure, which is mostly VGG16's time.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"

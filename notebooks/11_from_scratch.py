@@ -13,12 +13,12 @@
 # two fully connected layers. In their Fig. 5 it learns faster, ends 1.1 points higher, and costs
 # little more. We repeat that with a small network on CIFAR-10, which **stands in for ImageNet**.
 #
-# In short: it can, but it gains nothing here. With a clipped gradient the three heads end within
-# half a point of each other, and the fully connected one is no slower to learn. Without the
+# In short: it can, but it gains nothing here. With a clipped gradient the three heads end
+# level, and the fully connected one is no slower to learn. Without the
 # clipping, both pooling heads are unstable in our recipe. We ran one seed.
 #
-# With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes about 50 minutes on one core; each sweep prints its own time.
+# With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
+# long it took to train.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -132,15 +132,15 @@ say("Parameters: " + ", ".join(f"{method} {size:,}" for method, size in sizes.it
 # ## The recipe
 #
 # The paper gives a rate of 0.025 that decays exponentially, and a batch of 256. The rest is ours,
-# untuned and the same for all heads:
+# and the same for all heads:
 #
 # - momentum 0.9, a weight decay of 5e-4, the final rate and the number of epochs;
 # - mirrored and shifted images, and on ImageNet random crops;
 # - in `standard`, half the batch, and a gradient whose norm is clipped at 1.
 #
 # Without that clipping the rate is too much for both pooled heads of our small network: their
-# training loss rises above that of guessing, and α runs away. We chose clipping over a warm-up and
-# a slower α, by the training loss of the first 200 steps. The unclipped runs are shown too.
+# training loss rises above that of guessing, and α runs away, as [the unclipped
+# runs](#Without-clipping) show. Clipping is the one tuned choice, and rests on training loss alone.
 
 
 # %%

@@ -14,14 +14,13 @@
 # photos, and flip labels. Our side of each is the call that a user makes. Simple baselines and
 # captum's methods take the same tests, on the same model.
 #
-# In short: reasons find a planted mark at both ends about nine times in ten, and the paper's view
-# about two. Hiding the first reason lowers an α-pooled score far more than hiding Grad-CAM's
-# pixels, but for a mean head those do better than our box. For removal, the Newton step is at least
+# In short: reasons nearly always find a planted mark at both ends, and the paper's view seldom
+# does. Hiding the first reason lowers an α-pooled score far more than hiding Grad-CAM's pixels,
+# but for a mean head those do better than our box. For removal, the Newton step is at least
 # as good as captum's influence function, and a photo's plain influence is much worse.
 #
 # With the stored results this notebook redraws in seconds, but for one figure that needs the data
-# set. Measuring everything again takes about half an hour on one core; each sweep prints its own
-# time.
+# set. Each sweep prints how long it took to measure.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -199,9 +198,13 @@ found = {
 show_table(study, pd.DataFrame(found).rename_axis(columns="head"), "faithfulness_marks")
 
 # %% [markdown]
-# The intervals are Wilson's, over the turned decisions. A weak mark turns only decisions that were
-# close already, and there the bird may well add more to the score than the mark does. Here is the
-# middle one of the compact head's turned decisions.
+# The intervals are Wilson's, over the turned decisions. The head hardly matters; the view does. The
+# paper's view favours the training photos with a large β, which are those that are hard to
+# fit, and a marked photo is easy. Reasons start from the test photo's evidence, which is the mark.
+#
+# Reasons do worst on the text. A weak mark turns only decisions that were close already, and there
+# the bird may well add more to the score than the mark does. Here is the middle one of the compact
+# head's turned decisions.
 
 # %% tags=["photos"]
 if len(by_head["compact"]):
@@ -307,6 +310,10 @@ shown_leads = {head: {k: f"{lead:+.2f}" for k, lead in own.items()} for head, ow
 show_table(study, pd.DataFrame(shown_leads).rename_axis(columns="head"), "faithfulness_locations")
 
 # %% [markdown]
+# So with a mean head, reasons add the training photos to what Grad-CAM shows, but no better place.
+# With α-pooling they do show a better place: Grad-CAM averages the gradient over the map, which is
+# exact only if the head is linear in it.
+#
 # ## Test 3: remove training photos, and refit
 #
 # Our influence, $\beta_{kc} \langle z_k, \tilde z \rangle$, is training photo $k$'s
@@ -561,12 +568,17 @@ show_figure(
 )
 
 # %% [markdown]
+# The three panels agree. Only methods that know the Hessian foresee a refit, and keeping just the
+# class's own block of it loses little. The paper's influence does no better than β alone, which
+# never looks at the query. Specific influence is about as good as the nearest neighbours. So the
+# default ranking says which photos a score is made of, and `order="removal"` which it would miss.
+#
 # ### At scale
 #
-# The whole Hessian of 6,000 photos in 200 classes would take some 170 GB. We time `removal` on such
-# a set, in a process of its own with two threads. Its cost does not depend on what the photos show,
-# so they are tinted noise, and a one-layer backbone keeps the set-up short. A real backbone adds
-# its own pass to each query.
+# The whole Hessian of 6,000 photos in 200 classes fits in no ordinary memory. We time `removal` on
+# such a set, in a process of its own with two threads. Its cost does not depend on what the photos
+# show, so they are tinted noise, and a one-layer backbone keeps the set-up short. A real backbone
+# adds its own pass to each query.
 
 
 # %%
@@ -645,6 +657,9 @@ photo_table = pd.DataFrame(by_photo).reindex(removal.index).fillna("")
 show_table(study, photo_table.rename_axis("training photos"), "faithfulness_photos")
 
 # %% [markdown]
+# Random flips are easy: every method but chance finds nearly all of them. β alone, which comes free
+# with the fit, is hardly behind the influence function.
+#
 # ## The targets
 #
 # A target is met if our mean reaches it. For a paired difference we add whether its 95% interval
@@ -686,6 +701,9 @@ targets = {
 show_table(study, pd.DataFrame(targets).T, "faithfulness_targets")
 
 # %% [markdown]
+# Trust a reason for where the evidence lies and which training regions resemble it. Trust `removal`
+# for what a change to the training set would do.
+#
 # All of this is about the last layer. No method here can say which photos shaped the backbone.
 #
 # ## To try

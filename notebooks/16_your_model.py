@@ -19,7 +19,7 @@
 # but less often in the training set, and about half of its score has no location.
 #
 # The figures need the data set and the trained model, which takes about eight minutes on one core
-# and is then kept in `data/cache/`. Measuring everything again takes about half an hour.
+# and is then kept in `data/cache/`. Each sweep prints how long it took to measure.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -473,6 +473,7 @@ say(
 #
 # ## To try
 #
-# - In a new cell, call `explainer.explain(image, versus=label)` on the wrong decision.
+# - In a new cell, set `image, label = chosen[-1]`, the wrong decision. Then ask why its true class
+#   lost, with `explainer.explain(image, versus=label)`.
 # - Pass your own model and `ImageFolder` to `Explainer.fit`.
 #   [The manual](../docs/your-model.md) lists the heads and data sets that it reads.

@@ -19,7 +19,7 @@
 # token it costs accuracy. [The targets](#The-targets) at the end say which goals are met.
 #
 # With the stored results the tables redraw in seconds, and the photo figures take a few minutes and
-# need the data sets. Measuring everything again takes about 40 minutes on one core.
+# need the data sets. Each sweep prints how long it took to measure.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
