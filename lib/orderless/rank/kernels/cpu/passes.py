@@ -42,6 +42,7 @@ from orderless.rank.kernels.cpu.tiles import (
 )
 
 kernel = partial(cached, nogil=True)
+FETCHED = 5  # vectors of input to prefetch for each window
 TAPS_LEAD = 4096  # entries between the kernel's place in `taps` and what it prefetches
 LONGEST_RUN = 256  # windows whose weight gradients may be summed in float32
 
@@ -66,14 +67,14 @@ def forward(
     zero, first_tap = splat(0, x_spare), splat(0, pointer(taps))
     weight, top, tap = registers(zero, ranks), registers(zero, ranks), registers(first_tap, ranks)
     channels, pitch, last = plan.channels, plan.pitch, len(ranks) - 1
-    rank_stride, ahead = plan.batch * windows * channels, -(-pixels // windows)
+    rank_stride = plan.batch * windows * channels
 
     for job in range(first, stop):
         place = sample, channel, width = place_job(job, plan)
         x_tile = tile_of(pointer(x), x_spare, pixels, place, plan)
         out_tile = tile_of(pointer(out), out_spare, windows, place, plan)
-        own_windows = stream_of(job, windows, plan)
-        upcoming = stream_of(job + 1 - plan.in_place, pixels, plan)
+        own_windows = stream_of(job, windows, windows, plan)
+        upcoming = stream_of(job + 1 - plan.in_place, pixels, windows, plan)
         read_tile(pointer(x), x_tile, pixels, place, plan)
         start = done = 0
         while start < windows:
@@ -87,8 +88,8 @@ def forward(
                             pointer(weights), rank * channels + channel + block, lanes
                         )
                 for window in range(start, start + run):
-                    fetch(pointer(x), upcoming, done, ahead)
-                    prefetch(pointer(out), own_windows[0] + done * own_windows[1])
+                    fetch(pointer(x), upcoming, done, FETCHED)
+                    fetch(pointer(out), own_windows, done, 1)
                     _rank_window(
                         shifted(x_tile, corner * pitch + block, x_tile),
                         pitch,
@@ -192,17 +193,15 @@ def backward(
     weight, share, top = registers(zero, ranks), registers(zero, ranks), registers(zero, ranks)
     tap = registers(splat(0, pointer(taps)), ranks)
     partial = registers(zero, ranks)  # a run's part of `sums`, which is float64 and slower
-    rank_stride, ahead = plan.batch * windows * channels, -(-pixels // windows)
+    rank_stride = plan.batch * windows * channels
 
     for job in range(first, stop):
         place = sample, channel, width = place_job(job, plan)
         grad_x_tile = tile_of(pointer(grad_x), pointer(grad_x), pixels, place, plan)
         grad_tile = tile_of(pointer(grad), grad_spare, windows, place, plan)
-        following, own_pixels = job + 1 - plan.in_place, stream_of(job, pixels, plan)
-        next_pixels, next_windows = (
-            stream_of(following, pixels, plan),
-            stream_of(following, windows, plan),
-        )
+        own_pixels = stream_of(job, pixels, windows, plan)
+        next_pixels = stream_of(job + 1 - plan.in_place, pixels, windows, plan)
+        next_windows = stream_of(job + 1 - plan.in_place, windows, windows, plan)
         read_tile(pointer(grad), grad_tile, windows, place, plan)
         if x is not None:
             x_tile = tile_of(pointer(x), x_spare, pixels, place, plan)
@@ -226,10 +225,10 @@ def backward(
                             pointer(weights), rank * channels + channel + block, lanes
                         )
                 for window in range(start, start + run):
-                    fetch(pointer(grad_x), own_pixels, done, ahead)
+                    fetch(pointer(grad_x), own_pixels, done, FETCHED)
                     if x is not None:
-                        fetch(pointer(x), next_pixels, done, ahead)
-                    prefetch(pointer(grad), next_windows[0] + done * next_windows[1])
+                        fetch(pointer(x), next_pixels, done, FETCHED)
+                    fetch(pointer(grad), next_windows, done, 1)
                     incoming = load(grad_tile, window * pitch + block, min(pitch, whole))
                     at = (sample * windows + window) * channels + channel + block
                     for rank in range(len(ranks)):

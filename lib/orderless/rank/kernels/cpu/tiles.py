@@ -34,7 +34,6 @@ def cached(function: Any, **options: Any) -> Any:
 helper = cached
 inline = njit(forceinline=True, error_model="numpy")
 SQUARE = (0,) * LANES
-MOST_FETCHED = 5  # vectors for each window
 LEAD = 2**15  # elements between the kernel's place in a tensor and what it prefetches
 
 
@@ -66,20 +65,24 @@ def tile_of(tensor: Any, spare: Any, pixels: int, place: Any, plan: Plan) -> Any
 
 
 @inline
-def stream_of(job: int, pixels: int, plan: Plan) -> tuple[int, int]:
-    """The start and step of what to prefetch: this job's vectors, or in place those further on."""
-    sample, channel, _ = place_job(job, plan)
+def stream_of(job: int, pixels: int, windows: int, plan: Plan) -> tuple[int, int]:
+    """Where to prefetch, this job's vectors or in place those further on, and at what pace.
+
+    The pace, in elements for each vector pooled, is the kernel's own: a faster one would push
+    what it fetched out of the cache again.
+    """
+    sample, channel, width = place_job(job, plan)
     start = sample * plan.channels * pixels
     if plan.in_place:
-        return start + LEAD, LANES
-    return start + channel * pixels, LANES
+        return start + LEAD, pixels * plan.channels // (windows * -(-width // LANES))
+    return start + channel * pixels, pixels * LANES // windows
 
 
 @inline
-def fetch(tensor: Any, stream: tuple[int, int], done: int, count: int) -> None:
-    """Bring vectors from memory while the kernel computes. It uses up `count` for each window."""
-    for vector in range(MOST_FETCHED):  # a constant count costs less than a loop
-        prefetch(tensor, stream[0] + (done * count + vector) * stream[1])
+def fetch(tensor: Any, stream: tuple[int, int], done: int, vectors: int) -> None:
+    """Bring vectors from memory while the kernel computes."""
+    for vector in range(vectors):  # a constant count costs less than a loop
+        prefetch(tensor, stream[0] + done * stream[1] + vector * LANES)
 
 
 @helper
