@@ -1,5 +1,7 @@
 import os
+import shutil
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,6 +43,8 @@ SAVERS = {
     "huge.jpg": (COLOUR, lambda path: COLOUR.resize((8490, 5660), Image.NEAREST).save(path)),
     "a.bmp": (COLOUR, COLOUR.save),
     "a.avif": (COLOUR, lambda path: COLOUR.save(path, quality=95)),
+    # pi-heif cannot write, so this is COLOUR as pillow-heif saved it, on its side with a rotation.
+    "IMG.HEIC": (COLOUR, lambda path: shutil.copy(Path(__file__).with_name("turned.heic"), path)),
     "a[1].png": (COLOUR, COLOUR.save),
     "turned.tif": (GREY, lambda path: GREY.rotate(90, expand=True).save(path, tiffinfo={274: 6})),
     "turned cmyk.tif": (
