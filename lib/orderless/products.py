@@ -7,6 +7,8 @@ which torch's convolutions call, does not. Both work in full float32.
 import torch
 from torch import Tensor
 
+__all__ = ["product"]
+
 LARGE = 2**24  # multiply-adds; a smaller product does not repay oneDNN's set-up
 ON_X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 

@@ -64,16 +64,21 @@ class CompactAlphaPool(AlphaBase):
         u, y = self.factors(x, mask)
         if y.shape[2] != self.channels:
             raise ValueError(f"this pool is for {self.channels} channels, but got {y.shape[2]}")
-        # The root is odd, so the signs can go on the factors.
-        u, y = u * self.signs[0], y * self.signs[1]
         with full_precision(y.device):
             if root is not None:
-                sketch = scattered(u, y, self.buckets().flatten(), self.dim, root.eps)
+                sketch = self._scattered(u, y, root.eps)
                 return sketch * unit_scale(sketch)
             # Compilers have no kernels for complex numbers, and FFTs none for an empty batch.
             if not is_traced() and len(y) and self._fft_is_cheaper(y.shape[1]):
-                return convolved(u, y, self.hashes, self.dim)
-            return scattered(u, y, self.buckets().flatten(), self.dim, None)
+                return convolved(u * self.signs[0], y * self.signs[1], self.hashes, self.dim)
+            return self._scattered(u, y, None)
+
+    def _scattered(self, u: Tensor, y: Tensor, eps: float | None) -> Tensor:
+        """Entries with 0, 1 and 2 minus signs add up apart, which spares passes over u and y."""
+        rows, columns = self.hashes + 2 * self.dim * (self.signs < 0)
+        sums = scattered(u, y, (rows[:, None] + columns).flatten(), 6 * self.dim, eps)
+        none, one, two = sums.view(-1, 3, 2, self.dim).sum(2).unbind(1)
+        return none - one + two
 
     def terms(self, x: Maps, *, root: SignedSqrtNorm | None = None) -> Terms:
         (u,), (y,) = self.factors(x)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from orderless.alpha.locations import full_precision, is_traced
 from orderless.alpha.norm import TINY, signed_root
+from orderless.products import product
 
 WORKSPACE = {"cpu": 2**20, "cuda": 2**24}  # entries of A to hold at once; at least one image's
 
@@ -38,8 +39,8 @@ class _InGroups(torch.autograd.Function):
     def forward(ctx: Any, u: Tensor, y: Tensor, buckets: Tensor, dim: int, eps: Any) -> Tensor:
         ctx.save_for_backward(u, y, buckets)
         ctx.eps, sketch = eps, y.new_zeros(len(y), dim)
-        for group, a, r in _groups(y, buffers=2):
-            _product(u[group], y[group], out=a)
+        for group, r in _groups(y, buffers=1):
+            a = product(u[group].mT, y[group]).flatten(1)
             if eps is not None:
                 a *= _inverse_root(a, eps, out=r)
             sketch[group].scatter_add_(1, buckets.expand_as(a), a)
@@ -52,19 +53,19 @@ class _InGroups(torch.autograd.Function):
             if torch.is_grad_enabled():  # a higher derivative is coming
                 plain = partial(_reference, buckets=buckets, dim=grad.shape[1], eps=ctx.eps)
                 return *torch.func.vjp(plain, u, y)[1](grad), None, None, None
-            by_u, by_y = y.new_empty(y.shape), y.new_empty(y.shape)
-            for group, g, a, r in _groups(y, buffers=3):
+            by_u, by_y = torch.empty_like(y), torch.empty_like(y)
+            for group, g, r in _groups(y, buffers=2):
                 torch.gather(grad[group], 1, buckets.expand_as(g), out=g)
                 if ctx.eps is not None:
                     # With h = g r and t = A r², this is h (1 - |t| / 2), plus the floor's share:
                     # -eps sgn(A) mean(h t) / 2.
-                    _inverse_root(_product(u[group], y[group], out=a), ctx.eps, out=r)
+                    a = product(u[group].mT, y[group]).flatten(1)
+                    _inverse_root(a, ctx.eps, out=r)
                     h, t = g.mul_(r), a.mul_(r).mul_(r)
                     floor = torch.mul(h, t, out=r).mean(1, keepdim=True)
                     h.addcmul_(t.sign_(), r.add_(floor, alpha=ctx.eps + TINY), value=-0.5)
                 by_a = g.view(-1, y.shape[2], y.shape[2])
-                torch.bmm(y[group], by_a.mT, out=by_u[group])
-                torch.bmm(u[group], by_a, out=by_y[group])
+                by_u[group], by_y[group] = _times(y[group], by_a.mT), _times(u[group], by_a)
         return by_u, by_y, None, None, None
 
 
@@ -80,8 +81,9 @@ def _groups(y: Tensor, buffers: int) -> Iterator[tuple[Any, ...]]:
         yield slice(start, start + size), *space[:, : batch - start]
 
 
-def _product(u: Tensor, y: Tensor, out: Tensor) -> Tensor:
-    return torch.bmm(u.mT, y, out=out.view(-1, y.shape[2], y.shape[2])).flatten(1)
+def _times(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows @ matrix`, laid out as `rows` is, which spares every later step a transposition."""
+    return product(rows, matrix) if rows.stride(2) == 1 else product(matrix.mT, rows.mT).mT
 
 
 def _inverse_root(a: Tensor, eps: float, out: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from orderless.influence.solver.newton import minimise, residuals
 
 FOLDS = 5
 ROUGH, EXACT = 1e-1, 1e-4  # the solver's tolerance on the way down in λ, and at the end
+LAST_STEP = 1.0  # in logits; Newton's next would be a tenth of it, too little to change λ
 TURNED = 1.01  # a held-out loss this many times the best ends the search for λ
 CONVERGED = 1e-3  # how far the rebuilt logits may lie from the solver's
 WITHOUT_FLOAT64 = {"mps"}
@@ -157,7 +158,7 @@ def _held_out_losses(
     for l2 in grid:
         loss = 0.0
         for number, held in enumerate(masks):
-            fits[number] = w = minimise(x[~held], labels[~held], l2, fits[number], ROUGH)
+            fits[number] = w = minimise(x[~held], labels[~held], l2, fits[number], ROUGH, LAST_STEP)
             loss += float(F.cross_entropy(x[held].times(w), labels[held], reduction="sum"))
             tick()
         losses.append(loss)

@@ -9,6 +9,7 @@ from torch import Tensor
 from orderless.influence.solver.coordinates import Coordinates, Preconditioner
 
 MAX_STEPS, MAX_CG_STEPS, MAX_STALLS = 100, 1000, 3
+LOOSEST, TIGHTEST = 0.1, 1e-3  # the part of the gradient that a step may leave
 NEAR = 1e-5  # a gradient this short, for descriptors of unit length, is too fine for float32
 
 
@@ -18,11 +19,14 @@ def residuals(logits: Tensor, labels: Tensor) -> Tensor:
     return (-wrong).scatter_(1, labels[:, None], wrong.sum(1, keepdim=True))
 
 
-def minimise(x: Coordinates, labels: Tensor, l2: float, start: Tensor, tolerance: float) -> Tensor:
+def minimise(
+    x: Coordinates, labels: Tensor, l2: float, start: Tensor, tolerance: float, last_step: float = 0
+) -> Tensor:
     """Minimise mean cross-entropy + l2/2 ‖W‖² over (W; bias), of shape (x's columns, classes).
 
     It stops once rebuilding W from the residuals would move no logit by `tolerance`, or rounding
     allows no more progress. Near the optimum, gradients are in float64; all else may be rougher.
+    Where only the logits matter, a step that moves none by `last_step` ends it much sooner.
     """
     penalty = start.new_full((x.columns, 1), l2)
     penalty[-1] = 0
@@ -45,7 +49,8 @@ def minimise(x: Coordinates, labels: Tensor, l2: float, start: Tensor, tolerance
         if size <= goal or stalls == MAX_STALLS:
             break
         first, best = first or size, min(best, size)
-        step = _newton_step(x, logits.softmax(1), penalty, gradient, (size / first) ** 0.5)
+        accuracy = LOOSEST if last_step else min(LOOSEST, max((size / first) ** 0.5, TIGHTEST))
+        step = _newton_step(x, logits.softmax(1), penalty, gradient, accuracy)
         step -= step.mean(1, keepdim=True)
         value, slope, change = objective(logits, w), (gradient * step).sum(), x.times(step, far)
         # Near the optimum the objective is flat to rounding, and only the gradient shows progress.
@@ -55,6 +60,8 @@ def minimise(x: Coordinates, labels: Tensor, l2: float, start: Tensor, tolerance
                 break
             rate /= 2
         w, logits = w + rate * step, logits + rate * change
+        if change.abs().max() < last_step:
+            break
     return w
 
 
@@ -68,7 +75,6 @@ def _newton_step(
 
     # One preconditioner for all classes, which keeps the steps summing to zero over them.
     inverse = x.preconditioner((p * (1 - p)).mean(1, keepdim=True) / len(p), penalty)
-    accuracy = min(0.1, max(accuracy, 1e-3))
     return _conjugate_gradients(hessian, -gradient, inverse, accuracy)
 
 
