@@ -77,7 +77,8 @@ def test_the_archive_unpacks_whole_or_not_at_all(folder, monkeypatch):
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(DataError, match="No space"):
-        patch.setattr("backports.tarfile.TarFile.extractall", disk_full)
+        # Not by the name "backports", which setuptools unloads once torch.compile imports it.
+        patch.setattr("orderless.lab.data.download.tarfile.TarFile.extractall", disk_full)
         Cub(train=True, classes=[1], size=8)
     assert not [path for path in folder.parent.iterdir() if path.is_dir()]
     assert len(Cub(train=True, classes=[1, 2], size=8)) == 2
