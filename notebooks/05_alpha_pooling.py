@@ -19,8 +19,8 @@
 # between the two, but α=1 is a poor start from which α may even fall. And a sketch should come
 # after the square root, not before it as in the paper.
 #
-# With the stored results this notebook runs in seconds, and needs no data. Measuring everything
-# again takes under half an hour on one core; each sweep prints its own time.
+# With the stored results this notebook runs in seconds. Its one photo needs the data set. Each
+# sweep prints how long it took to measure.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -51,7 +51,7 @@ from orderless.lab.show.display import say, show_figure
 from orderless.lab.show.stats import estimate
 
 study = Study("05_alpha_pooling", profile, device, retrain, seeds=seeds)
-_ = torch.manual_seed(0)
+SETUP, _ = bird_setup(study), torch.manual_seed(0)
 
 # %% [markdown]
 # ## What an average forgets
@@ -103,6 +103,25 @@ def alpha_pool(features: Tensor, alpha: float | Tensor, eps: float = 0) -> Tenso
 
 
 alpha_pool(together, alpha=1.5), alpha_pool(apart, alpha=1.5)
+
+# %% [markdown]
+# Here is that on a photo. We take a pretrained network's last map, and the channel $a$ with the
+# top peak. Each panel lights every location by $u_{ia}$, its weight in that row's average.
+
+# %% tags=["photos"]
+test_photos = SETUP.load()[1]
+photo = test_photos[len(test_photos) // 2][0]
+features = FrozenBackbone(SETUP.backbone)(photo[None])[0]
+channel = features[features.amax((1, 2)).argmax()]
+weights_figure, panels = style.subplots(1, 4, size=(12, 3.9))
+for axes, alpha in zip(panels, (1, 1.5, 2, 3), strict=True):
+    weights = (channel + 1e-3) ** (alpha - 1)
+    light = F.interpolate(weights[None, None] / weights.max(), photo.shape[1:], mode="bilinear")[0]
+    heaviest = weights.flatten().sort(descending=True).values.cumsum(0)
+    half = (heaviest <= heaviest[-1] / 2).float().mean()
+    title = f"α={alpha}: half of the weight is\non {half:.0%} of the locations"
+    style.picture(axes, photo * (0.15 + 0.85 * light), title)
+show_figure(study, weights_figure, "alpha_weights", SETUP.describe(), photo=True)
 
 # %% [markdown]
 # The library's layer takes a batch of maps, and flattens $A$. We check it on a map that is, like
@@ -257,10 +276,8 @@ say(f"Over 2,000 draws the inner product is {sketched:.2f}; the true one is {tru
 # measure both against the full descriptors' inner products, and the plain sketch against those of
 # $A$.
 
+
 # %%
-SETUP = bird_setup(study)
-
-
 @Remembered
 def bird_maps(setup: BirdSetup, split: int) -> tuple[Tensor, Tensor]:
     """Feature maps and labels of the training set (0) or the test set (1)."""

@@ -588,5 +588,5 @@ claims.show()
 #
 # - Pass `order="influence"` to `explain` for several photos of one class, and watch the same
 #   training images come back in `plot_matches()`.
-# - In a new cell, call `Explainer.fit(network(Run()), train_set, l2=1e-3)`. A larger λ evens out β,
+# - In a new cell, call `Explainer.fit(explainer.net, train_set, l2=1e-3)`. A larger λ evens out β,
 #   so the ranking leans on likeness alone.

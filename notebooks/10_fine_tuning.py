@@ -19,8 +19,8 @@
 # On Stanford 40 the first step alone falls well short of both of the paper's figures, the 86.0% of
 # its table and the 83.5% of its text. A frozen ResNet-50 lands between them.
 #
-# With the stored results this notebook redraws in seconds, and needs no data. Training everything
-# again takes most of a working day on one core.
+# With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
+# long it took to train.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -109,8 +109,6 @@ def network(run: Run, classes: int = 2, keep: bool = True) -> AlphaNet:
     return AlphaNet(backbone, channels, classes, **shared, **head)
 
 
-network(Run("birds", TASKS["birds"]))
-
 # %% [markdown]
 # ## Two steps
 #
@@ -142,8 +140,6 @@ def recipe_for(name: str) -> Recipe:
     return study.pick(quick=replace(economy, views=1), standard=economy, paper=Recipe(epochs))
 
 
-recipe_for("birds")
-
 # %% [markdown]
 # Two things can go wrong in silence. One is a backbone that no gradient reaches. Weight decay moves
 # it all the same, so each run is compared with a control that takes the same steps with decay
@@ -172,6 +168,10 @@ def reloaded(run: Run, job: Job, net: AlphaNet) -> AlphaNet:
     blank = tunable(replace(run, seed=run.seed + 1), job, net.num_classes)
     blank.load_state_dict(load(saved))
     return blank
+
+
+# %% [markdown]
+# A run marks each test photo right or wrong after either step, and notes α after every epoch.
 
 
 # %%
@@ -268,6 +268,9 @@ say(f"{FOOTER} Epochs of the second step: {LENGTHS}. Seeds: {count} on birds, on
 show_table(study, table_1(main), "alpha_table1")
 
 # %% [markdown]
+# The paper's lead of over a point lies outside both intervals. The second step does work: it adds
+# several points on aircraft. But it adds them to both heads alike, and the next figure shows why.
+#
 # ## Does α find its task?
 #
 # The paper says that α adapts to the task, and ends near 2 on birds and aircraft. Its script also
@@ -309,10 +312,14 @@ final_alphas = ends.round(2).astype(object).fillna("")
 show_table(study, final_alphas.rename_axis(index="final α", columns="from"))
 
 # %% [markdown]
+# α rises on both sets, but so slowly that the head is still bilinear in all but name. Ending near 2
+# therefore shows where it started, not what the task wants. To find a good α, [validate
+# it](09_granularity.ipynb).
+#
 # ## All of Stanford 40
 #
-# Now numbers that can stand beside the paper's: all 40 actions, the official split, whole photos
-# and no boxes. The paper's Table 1 gives 86.0% and its text 83.5%.
+# These numbers can stand beside the paper's: all 40 actions, the official split, whole photos and
+# no boxes. The paper's Table 1 gives 86.0% and its text 83.5%.
 #
 # ### The first step, as a lower bound
 #
@@ -371,22 +378,25 @@ say(f"{ACTIONS.describe()}. Frozen {Run.backbone} at {SIDES} pixels, pooled join
 show_table(study, pd.DataFrame(bound_table).T.rename_axis("head"), "alpha_actions_first_step")
 
 # %% [markdown]
+# The small scale is worth as much as α-pooling's whole lead over the mean. Pooling the scales
+# jointly is not what helps, though: concatenating them does at least as well. And bilinear pooling
+# is slightly ahead of the α that the paper recommends.
+#
 # ### With a newer backbone
 #
-# How far does a frozen backbone of today get, at one small scale? Here the root comes before the
-# sketch, and the mean is a plain one. Everything is chosen on training photos.
-#
-# First the backbone. We take a few training photos of each class, fit on one half and score on the
-# other, both ways round, with a plain mean and with α=1.5. The candidates are those that a CPU can
-# run over the whole set in about half an hour; a larger one would probably score higher.
+# The rest of the way to 86.0% could come from fine-tuning, or from better features. So we freeze a
+# ResNet-50, at one small scale. Here the root comes before the sketch, and the mean is a plain one.
+# The backbone and α were both chosen on training photos. For each α, we fit on a quarter of those
+# and score on the rest. Each head is then fitted on all of them, with its own cross-validated λ.
+# [The last notebook](18_which_pooling.ipynb) goes on to newer backbones still.
 
 # %%
 WHOLE = study.pick(
     quick=Task("drawn", 64), standard=Task("actions", 224), paper=Task("actions", 448)
 )
-CANDIDATES = [RESNET, "resnet50.a1_in1k", "vit_small_patch14_dinov2.lvd142m"]
-candidates = study.pick(quick=[RESNET], standard=CANDIDATES, paper=[*CANDIDATES, Run.backbone])
-FROZEN = Run("actions", WHOLE, start=1.5, scales=(1.0,), norm="root")
+NEWER = study.pick(quick=RESNET, standard="resnet50.a1_in1k", paper="resnet50.a1_in1k")
+FROZEN = Run("actions", WHOLE, start=1.5, backbone=NEWER, scales=(1.0,), norm="root")
+GRID = [1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0]
 
 
 def held_out_accuracy(descriptors: Tensor, labels: Tensor, fitted: Tensor) -> float:
@@ -395,37 +405,6 @@ def held_out_accuracy(descriptors: Tensor, labels: Tensor, fitted: Tensor) -> fl
     l2 = Recipe.first_decay * descriptors.square().sum(1).mean().item()
     row = judged(descriptors[fitted], labels[fitted], descriptors[others], labels[others], l2)
     return 100 * unpack([row["marks"]]).mean()
-
-
-def try_backbone(run: Run, job: Job) -> list[Row]:
-    photos = run.task.load()[0]
-    few = some_of_each(photos.labels, 8)
-    nets = [network(replace(run, method=m), keep=False).to(job.device) for m in TRIED]
-    subset = torch.utils.data.Subset(photos, few.tolist())
-    described = by_each_head(nets[0], subset, [net.describe for net in nets], job.device)
-    halves = [torch.arange(first, len(few), 2) for first in (0, 1)]
-    return [
-        {"method": method, "accuracy": held_out_accuracy(each, photos.labels[few], half)}
-        for method, each in zip(TRIED, described, strict=True)
-        for half in halves
-    ]
-
-
-TRIED = ["mean", "α-pooling"]
-trials = [replace(FROZEN, name="a few actions", backbone=name) for name in candidates]
-tried = sweep(study, "backbones", trials, network, try_backbone)
-best_backbone = tried.groupby("backbone").accuracy.mean().idxmax()
-by_backbone = tried.pivot_table("accuracy", "backbone", "method").round(1)
-show_table(
-    study, by_backbone.rename_axis(columns="held-out accuracy (%)"), "alpha_actions_backbones"
-)
-
-# %% [markdown]
-# Then α. For each value we fit on a quarter of the training photos and score on the rest. Last,
-# each head is fitted on all the training photos, with its own cross-validated λ, and tested once.
-
-# %%
-GRID = [1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0]
 
 
 def whole_set(run: Run, job: Job) -> list[Row]:
@@ -448,15 +427,15 @@ def whole_set(run: Run, job: Job) -> list[Row]:
     ]
 
 
-whole = sweep(study, "whole", [replace(FROZEN, backbone=best_backbone)], network, whole_set)
+whole = sweep(study, "whole", [FROZEN], network, whole_set)
 chosen = whole.iloc[-1]
 held_out = ", ".join(f"{each:.1f}% at {a:g}" for a, each in zip(GRID, chosen.trial, strict=True))
-say(f"On training photos, {best_backbone} scores {held_out}. So α is {chosen.alpha:g}.")
+say(f"On training photos, {NEWER} scores {held_out}. So α is {chosen.alpha:g}.")
 
 # %%
 ON_ACTIONS = {
     f"{Run.backbone} at {SIDES}": (bound, HEADS),
-    f"{best_backbone} at {WHOLE.size}": (whole, ["mean", *HEADS[1:]]),
+    f"{NEWER} at {WHOLE.size}": (whole, ["mean", *HEADS[1:]]),
 }
 whole_figure, panels = style.subplots(1, 2, size=(10, 4.1), sharey=True)
 for axes, (title, (results, methods)) in zip(panels, ON_ACTIONS.items(), strict=True):
@@ -473,6 +452,9 @@ panels[0].set_ylabel("test accuracy (%)")
 panels[1].legend(loc="lower right")
 tested = f"95% intervals over all {len(chosen.marks):,} test photos."
 show_figure(study, whole_figure, "alpha_actions_whole", f"{WHOLE.describe()}. {tested}")
+
+# %% [markdown]
+# A better backbone gains more than any head does, and leaves the heads little to tell apart.
 
 # %%
 show_paper_runs(study, "main", table_1)

@@ -387,6 +387,7 @@ final = pd.concat(  # a run's last row is the one before its epoch starts again
         "method == 'α-pooling'" if "method" in each else "epoch > 0"
     )
     for each in learners
+    if len(each)
 ).alpha
 strayed = Estimate(float((~final.between(0.5, 4)).sum()), margin=0, size=len(final), missing=0)
 says, what = "Learning α is stable", f"runs of {len(final)} that end outside"

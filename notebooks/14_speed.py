@@ -13,14 +13,13 @@
 # thing that it replaces, and beside the limit that its bytes or its arithmetic set. We fixed
 # targets in advance; the last table says which we meet.
 #
-# On two CPU cores and a large contiguous input, both rank poolings take under a third of max
-# pooling's time. On channels-last input the k-th max still wins, but sorted pooling takes 1.1 to
-# 1.6 times as long, and on small inputs both usually lose. A step of VGG-16 or ResNet-18 hardly
-# notices; the tiny MNIST net does. α-pooling takes 1.6 times its bare matrix products. We meet 15
-# of 20 targets, and have measured no GPU.
+# In short: on contiguous input both rank poolings are several times as fast as max pooling. On
+# channels-last input the race is close, and on small inputs we lose it. A step of VGG-16 or
+# ResNet-18 hardly notices; the tiny MNIST net does. α-pooling and the explainer cost little more
+# than the matrix products and backbone passes that they cannot avoid.
 #
 # With the stored results this notebook redraws in seconds. `make bench` measures your own machine,
-# which should be idle. That takes about 25 minutes on two cores, and needs no data set.
+# which should be idle. It needs no data set, and each sweep prints how long it took.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -39,17 +38,19 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import seaborn as sns
+import timm
 import torch
 import torch.nn.functional as F
 import torchvision
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator
 from sklearn.datasets import load_sample_images
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
@@ -74,6 +75,7 @@ from orderless.lab.tools.benchmark import (
     milliseconds,
     peak_megabytes,
 )
+from orderless.products import product
 
 cores = torch.get_num_threads() if threads is None else threads
 study = Study("14_speed", profile, device, retrain, threads=cores)
@@ -147,8 +149,8 @@ say(f"These results are from **{MACHINE}**.")
 # \text{max: } 2X + 2Y + 16n.$$
 #
 # `max_pool2d` pays for 8-byte positions. At stride 2 in float32, that comes to $3.5X$, against $4X$
-# for sorted pooling with $K=4$. So where `max_pool2d` runs at the speed of memory, we cannot match
-# it. The **limit** of each operator is the time of a plain copy that moves as many bytes.
+# for sorted pooling with $K=4$. So we can win only by running closer to the speed of memory than it
+# does. The **copy limit** of an operator is the time of a plain copy that moves as many bytes.
 
 
 # %%
@@ -235,24 +237,41 @@ def with_spread(rows: pd.DataFrame) -> pd.Series:
     return rows.apply(lambda row: f"{row.ms:.4g} ({row.low:.4g} to {row.high:.4g})", axis=1)
 
 
-def bars(axes: Axes, rows: pd.DataFrame, title: str, limits: dict[str, float]) -> None:
-    """Medians with their quartiles, and a black tick at each known limit."""
-    spread, colours = [rows.ms - rows.low, rows.high - rows.ms], [*map(style.colour, rows.method)]
-    axes.barh(rows.method, rows.ms, xerr=spread, color=colours)
-    axes.plot([*limits.values()], [*limits], "|", color="black", markersize=16, markeredgewidth=2)
-    axes.set(title=title, xlabel="ms", ylim=(len(rows) - 0.5, -0.5))
+def ratios(axes: Axes, rows: pd.DataFrame, unit: float, label: str, title: str) -> None:
+    """Medians and their quartiles over `unit`, as points on a log axis."""
+    for row in rows.itertuples():
+        spread = [[(row.ms - row.low) / unit], [(row.high - row.ms) / unit]]
+        axes.errorbar(row.ms / unit, row.method, xerr=spread, fmt="o", c=style.colour(row.method))
+    axes.axvline(1, color=style.INK, linewidth=0.8)
+    axes.set(title=title, xlabel=label, xscale="log", ylim=(len(rows) - 0.5, -0.5))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
+
+
+def limits(axes: Axes, values: dict[str, float], name: str) -> None:
+    axes.plot([*values.values()], [*values], "|k", markersize=14, markeredgewidth=2, label=name)
 
 
 CASE = "window layout dtype"
 large_ms, pools = by_method(large, CASE), large[~large.method.str.contains("limit|forward")]
 large_figure, grid = style.subplots(2, 4, size=(13, 5.8), sharex=True, sharey=True)
 for axes, (case, own) in zip(grid.flat, pools.groupby(CASE.split(), sort=False), strict=False):
-    limits = {name: large_ms.loc[case, f"limit, {name}"] for name in own.method[:3]}
-    bars(axes, own, "{0}×{0}, {1}, {2}".format(*case), limits)
-    axes.set_xscale("log")
+    times, title = large_ms.loc[case], "{0}×{0}, {1}, {2}".format(*case)
+    ratios(axes, own, times.max_pool2d, "time / max_pool2d's", title)
+    copies = {name: times[f"limit, {name}"] / times.max_pool2d for name in own.method[:3]}
+    limits(axes, copies, "copy limit")
+    axes.label_outer()
+grid[0, 0].legend(loc="lower left")
 SHAPE = "×".join(map(str, LARGE))
-about = f"Forward plus backward on random {SHAPE} input, at stride 2. Black ticks are the limits."
+about = f"Forward plus backward on random {SHAPE} input, at stride 2; medians and quartiles."
 show_figure(study, large_figure, "speed_rank_pooling", f"{MACHINE}. {about}")
+
+# %% [markdown]
+# The layout decides the race. On contiguous input `max_pool2d` works on one number at a time, far
+# from its copy limit, while we transpose 16 channels into a vector and rank them all at once. On
+# channels-last input it is vectorised too. The plain forms are out of the running either way,
+# because they write every window out before they rank it.
 
 # %%
 OURS = ["sorted", "k-th max"]
@@ -269,6 +288,28 @@ columns = {
     "peak (MB)": peak[["max_pool2d", *OURS, "topk"]].round(),
 }
 show_table(study, pd.concat(columns, axis=1).round(2), "speed_rank_pooling")
+
+# %% [markdown]
+# ### The widths of mobile networks
+#
+# A vector holds 16 channels, and 64 fill four of them exactly. Mobile networks have widths such as
+# 24, 40 and 72, which leave half of the last vector empty. This is the same race, channels-last.
+
+
+# %%
+def odd_width(device: torch.device, channels: int, size: int, dtype: str) -> list[Row]:
+    x = input_of("random", (LARGE[0], channels, *LARGE[2:]), "channels-last", dtype, device)
+    ours = rank.SortedPool2d(channels, size, 2, device=device)
+    largest = partial(F.max_pool2d, kernel_size=size, stride=2)
+    cases = {"max_pool2d": both_ways(largest, x), "sorted": both_ways(ours, x, ours.logits)}
+    return raced(cases, device)
+
+
+odd_cases = itertools.product(sized([24], [24, 40, 72]), sized([3], [2, 3]), DTYPES)
+odd_ms = by_method(measured(odd_width, odd_cases, "channels window dtype"), "channels window dtype")
+odd_over_max = odd_ms["sorted"] / odd_ms.max_pool2d
+say("Sorted pooling's time over `max_pool2d`'s:")
+show_table(study, odd_over_max.unstack(["window", "dtype"]).round(2), "speed_widths")
 
 # %% [markdown]
 # ## The whole grid
@@ -406,10 +447,15 @@ columns = {"ms (quartiles)": spreads.reindex_like(step_ms), "time / max": step_o
 show_table(study, pd.concat(columns, axis=1), "speed_training_step")
 
 # %% [markdown]
+# In a real network the convolutions hide the pool. In the tiny one, what shows is not our kernel
+# but the way to it: `max_pool2d` is called from C++, and ours from Python, six times a step.
+#
 # ## α-pooling: count the arithmetic
 #
 # Forward is one matrix product of $2nD^2$ operations for each image, and backward is two more.
-# Those three, bare, are the limit. All that we add is the power, the root and the normalisation.
+# Those three, bare, are the **product limit**. All that we add is the power, the root and the
+# normalisation. On a CPU the limit depends on who multiplies: torch's `@` calls MKL, and the
+# compact form calls oneDNN, which is the faster on AMD's processors. We time both.
 #
 # The usual Tensor Sketch takes two FFTs for each location. Ours picks by cost. At $D=512$ it forms
 # $A$ and scatters it, with the same three products as its limit. At $D=2048$ it takes the FFTs, a
@@ -440,6 +486,10 @@ def alpha_pooling(device: torch.device, batch: int, channels: int, side: int) ->
     assert (compact(x) - by_fft(compact, x)).norm() < 1e-4 * compact(x).norm()
     cases = {
         "three products": lambda: (y.mT @ y, y @ grad.mT, y @ grad),
+        "the same by oneDNN": lambda: [
+            (product(one.T, one), product(g, one.T), product(g.T, one.T))
+            for one, g in zip(y, grad, strict=True)
+        ],
         "full": both_ways(full, x, full[0].alpha),
         "compact": both_ways(compact, x, compact.alpha),
         "root first": both_ways(partial(compact, root=full[1]), x, compact.alpha),
@@ -454,23 +504,109 @@ alpha_ms, alpha_peak = (by_method(alphas, "channels", value) for value in ("ms",
 
 # %%
 alpha_figure, grid = style.subplots(2, 2, size=(11, 5.4), sharey=True)
-for (top, bottom), (batch, channels, side) in zip(grid.T, ALPHA_CASES, strict=True):
-    own, bare = alphas[alphas.channels == channels], alpha_ms["three products"][channels]
-    rate = 6 * batch * side**2 * channels**2 / bare / 1e6
-    limits = {"full": bare, "root first": bare * 4 / 3}
-    limits |= {"compact": bare} if channels == ALPHA_CASES[0][1] else {}
-    bars(top, own, f"D={channels}, n={side**2}: products run at {rate:.0f} GFLOP/s", limits)
-    bottom.barh(own.method, own.peak, color=[*map(style.colour, own.method)])
-    bottom.set_xlabel("peak memory (MB)")
-about = f"Forward plus backward at batch {batch}; sketches have 8,192 entries. Ticks are limits."
+for (top, bottom), (_, channels, side) in zip(grid.T, ALPHA_CASES, strict=True):
+    own, times = alphas[alphas.channels == channels], alpha_ms.loc[channels]
+    times = times / (unit := times["FFT per location"])
+    ratios(top, own, unit, "time / the FFT form's", f"D={channels}, n={side**2}")
+    bare = {"full": times["three products"], "root first": times["the same by oneDNN"] * 4 / 3}
+    bare |= {"compact": times["the same by oneDNN"]} if channels == ALPHA_CASES[0][1] else {}
+    limits(top, bare, "product limit")
+    peaks = own.assign(ms=own.peak, low=own.peak, high=own.peak)
+    ratios(bottom, peaks, alpha_peak["FFT per location"][channels], "memory / the FFT form's", "")
+grid[0, 0].legend(loc="upper right")
+about = f"Forward plus backward at batch {ALPHA_CASES[0][0]}; sketches have 8,192 entries."
 show_figure(study, alpha_figure, "speed_alpha_pooling", f"{MACHINE}. {about}")
 
 # %% [markdown]
-# ## An explanation
+# ## Fitting and explaining
 #
-# Explaining a photo by its top five matches takes six passes of the backbone, one for the photo and
-# five for the matches. That is the limit. The rest costs more as more features fire, so we use real
-# pictures: random crops of scikit-learn's two sample photos. We train on 20 of them;
+# An explainer's limit is the backbone. `fit` must pass every training photo through it once. The
+# rest costs more as more features fire, so we use real pictures: crops of scikit-learn's two sample
+# photos, each jittered around one of twenty places, which are the classes.
+
+
+# %%
+def crops(count: int, side: int) -> list[tuple[Tensor, int]]:
+    photos = [torch.tensor(each).permute(2, 0, 1) / 255 for each in load_sample_images().images]
+    places = [
+        each[:, y : y + 280, x : x + 280]
+        for y in (0, 140)
+        for x in range(0, 361, 90)
+        for each in photos
+    ]
+    crop = torchvision.transforms.RandomResizedCrop(side, scale=(0.3, 1))
+    return [(crop(places[k % 20]).clamp(0, 1), k % 20) for k in range(count)]
+
+
+def resnet18(head: str, device: torch.device) -> nn.Module:
+    if head == "the model's own":
+        return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=20).to(device)
+    options = {"mean": {"alpha": None}, "full": {}, "sketched": {"dim": sized(256, 8192)}}[head]
+    return AlphaNet.from_timm("resnet18.a1_in1k", 20, **options).to(device)
+
+
+# %% [markdown]
+# We time `fit` as a user calls it, with λ left to be chosen, beside a bare loop over the same
+# photos in batches of 4 or 32, whichever is faster. Each is timed once.
+
+
+# %%
+def fitting(device: torch.device, head: str, count: int) -> list[Row]:
+    net, train_set = resnet18(head, device).eval(), crops(count, sized(64, 224))
+
+    @torch.no_grad()
+    def bare(photos: list[tuple[Tensor, int]], batch: int) -> None:
+        for images, _ in torch.utils.data.DataLoader(photos, batch):
+            net(images.to(device))
+
+    trials = {batch: partial(bare, train_set[:64], batch) for batch in (4, 32)}
+    tried = benchmark.interleaved(trials, device, 3, SECONDS)
+    fit, made = partial(Explainer.fit, net, train_set, progress=False, normalize=(0, 1)), []
+    cases = {
+        "forward pass": partial(bare, train_set, min(tried, key=lambda batch: tried[batch]["ms"])),
+        "fit": lambda: made.append(fit()),
+    }
+    if head == "mean":
+        cases["of which choosing λ and solving"] = lambda: fit_dual(
+            made[0].descriptors, made[0].labels
+        )
+    return [{"method": name, "ms": milliseconds(call, device)} for name, call in cases.items()]
+
+
+fit_cases = [(head, sized(40, 2000)) for head in ("mean", "the model's own")]
+fit_ms = by_method(measured(fitting, fit_cases, "head photos"), "head photos")
+fit_over_pass = fit_ms.fit / fit_ms["forward pass"]
+show_table(study, (fit_ms / 1000).add_suffix(" (s)").assign(ratio=fit_over_pass).round(2))
+
+# %% [markdown]
+# An explanation with its reasons takes one pass for the photo, and up to six for each of three
+# reasons, to search the shortlisted training photos. A new explainer has none of those cached. We
+# time a photo of each class, and count the slowest.
+
+
+# %%
+def reasons(device: torch.device, head: str, count: int) -> list[Row]:
+    photos, rows = crops(count + 20, sized(64, 224)), []
+    fitted = Explainer.fit(resnet18(head, device), photos[20:], l2=1e-4, progress=False)
+    for image, label in photos[: sized(1, 20)]:
+        cases = {
+            "one pass": torch.no_grad()(partial(fitted.net.features, image[None].to(device))),
+            "explain": lambda image=image: replace(fitted).explain(image).reasons,
+        }
+        times = benchmark.interleaved(cases, device, 3, SECONDS)
+        rows += [{"photo": label, "method": name, **own} for name, own in times.items()]
+    return rows
+
+
+reason_cases = [(head, sized(40, 600)) for head in ("mean", "sketched")]
+reason_ms = by_method(measured(reasons, reason_cases, "head photos"), "head photo")
+passes = (reason_ms.explain / reason_ms["one pass"]).groupby("head", sort=False)
+say("The time of an explanation, in backbone passes:")
+show_table(study, passes.agg(["min", "median", "max"]).round(1))
+
+# %% [markdown]
+# The paper's view, by five matches, takes six passes: one for the photo and five for the matches.
+# We time it on larger photos, where its pairs of locations cost the most, with 20 training photos.
 # [Growth](#Growth) shows what a larger training set adds.
 
 # %%
@@ -554,6 +690,9 @@ say("{:,} descriptors of {:,} entries, {} classes, λ={:g}:".format(*FIT))
 show_table(study, pd.DataFrame({"seconds": (fits.ms / 1000).round(1), "loss above ours": excess}))
 
 # %% [markdown]
+# Both spend nearly all their time multiplying by the descriptors. Newton's method needs fewer such
+# products, and can take all but the last few in float32.
+#
 # ## Starting up
 #
 # In a new process, with the kernels already compiled and cached on disk. A new batch and image size
@@ -717,6 +856,7 @@ def target(name: str, values: Any, most: float = math.inf, least: float = -math.
 
 for name, layout in itertools.product(OURS, LAYOUTS):
     target(f"{name}, {layout}: time / max_pool2d", over_max[name].xs(layout, level=1), 1)
+target("sorted, 24 to 72 channels, channels-last: time / max_pool2d", odd_over_max, 1.2)
 target("both: kept for backward / max_pool2d", kept[OURS].div(kept.max_pool2d, axis=0), 1)
 target("both: speed / best plain form", speed_up, least=10 if gpu else 15)
 target("both, whole grid: time / unfold + topk", points.ms / points.topk, 1)
@@ -727,7 +867,7 @@ if gpu:
         least=0.75,
     )
 for name, own in step_over_max.groupby("net", sort=False):
-    target(f"{name}: step / max pooling's", own, 1.25 if name == "MNIST net" else 1.05)
+    target(f"{name}: step / max pooling's", own, 1.15 if name == "MNIST net" else 1.05)
 
 # %%
 over_fft, peak_over_fft = (
@@ -741,8 +881,10 @@ target(
 for channels, time_share, memory_share in [(narrow, 0.1, 0.2), (wide, 1, 0.5)]:
     target(f"compact, D={channels}: time / FFT form", over_fft[channels], time_share)
     target(f"compact, D={channels}: memory / FFT form", peak_over_fft[channels], memory_share)
-target("explain: time / six passes", explain_ms.explain / explain_ms["six passes"], 2)
-target("last layer: time / scikit-learn", fits.ms.iloc[0] / fits.ms.iloc[-1], 0.5)
+target("fit, mean head: time / forward pass", fit_over_pass, 1.2)
+target("explain with reasons: time / one pass", passes.max(), 25)
+target("explain with matches: time / six passes", explain_ms.explain / explain_ms["six passes"], 2)
+target("last layer: time / scikit-learn", fits.ms.iloc[0] / fits.ms.iloc[-1], 0.25)
 target(
     f"Explainer of {explainers.index[-1]:,} images: GiB",
     explainers.filter(like="GiB").iloc[-1].max(),
@@ -751,6 +893,8 @@ target(
 target("import orderless, after torch: seconds", starts.ms["import orderless"] / 1000, 0.3)
 target("first pooling call: seconds", starts.ms["first call"] / 1000, 1.5)
 show_table(study, pd.DataFrame(targets).T.rename_axis(MACHINE), "speed_targets")
+met = sum(each["result"] == study.judge(True) for each in targets.values())
+say(f"That is {met} of {len(targets)}." if profile != "quick" else "`quick` judges nothing.")
 
 # %%
 checked = committed_runs(study.name, "gpu_check")

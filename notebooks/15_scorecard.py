@@ -9,6 +9,12 @@
 # %% [markdown]
 # # Which claims hold?
 #
+# Both papers look for something between the mean and the maximum, and both have their maths right.
+# Their experiments fare differently. Horváth's rank pooling speeds up the first steps of training
+# and helps when data is scarce, but its lasting gains do not appear where our baseline matches his.
+# The α-pooling of Simon et al. does beat the average on their backbone, and does move the matches
+# to the object. What we could not find is a gain from *learning* α.
+#
 # Each notebook judges the claims that it tests, all by one function. This one collects their
 # verdicts. It trains nothing, and shows the committed `standard` results whatever its own profile.
 
@@ -21,6 +27,7 @@ retrain = False  # has no effect here
 import numpy as np
 import pandas as pd
 
+from orderless.lab.paths import root
 from orderless.lab.runs.study import Study
 from orderless.lab.runs.sweep import committed_runs
 from orderless.lab.show.claims import NEAR, SUBSTANTIAL, as_markdown, committed_claims, outcomes
@@ -33,12 +40,18 @@ save_table(study, card.drop(columns="key"), "scorecard")
 
 # %% [markdown]
 # ## The claims that matter
+#
+# These are the ones on which each paper's title and abstract rest. A bold verdict is a test on the
+# paper's own terms. The others are for smaller experiments that stand in for the paper's.
 
 # %%
 say(as_markdown(card[card.key]))
 
 # %% [markdown]
 # ## The rule
+#
+# A difference in the right direction is not enough. It may be noise, or a tenth of what was
+# claimed, or something that the baseline does as well. So every claim goes through the same test.
 
 # %%
 enough = f"{SUBSTANTIAL:.0%}"
@@ -73,9 +86,16 @@ counts = pd.crosstab(outcomes(card).to_numpy(), papers, rownames=["verdict"], co
 show_table(study, counts)
 
 # %% [markdown]
+# Most claims of the α paper count as not tested, because of its four data sets we ran only Stanford
+# 40 whole. That says what our runs can show, and nothing against the paper.
+#
 # ## What to use
 #
 # This advice rests on our runs, which are small. Differences are in points.
+#
+# ### Inside a network
+#
+# Here the choice is whether to replace max pooling.
 
 
 # %%
@@ -102,22 +122,30 @@ say(
     f"{change('02_mnist', 'public', 'k=2'):+} in error."
 )
 
+# %% [markdown]
+# ### At its end
+#
+# There the right pool depends on the backbone. [The comparison](18_which_pooling.ipynb) gives each
+# head's gain over a normalised mean, averaged over birds, aircraft, scenes and actions.
+
 # %%
-SETS = ["scenes", "actions", "birds", "aircraft"]
-over_mean = [f"{measured(f'α-pooling beats the average on {name}')} on {name}" for name in SETS]
-over_bilinear = [
-    f"{measured(f'A learned α beats bilinear pooling on {name}')} on {name}" for name in SETS[2:]
+advice = pd.read_csv(root() / "figures/which_pooling_advice.csv", index_col=0)
+show_table(study, advice.fillna(""))
+
+# %%
+leads = [
+    f"{measured(f'A learned α beats bilinear pooling on {name}')} on {name}"
+    for name in ("birds", "aircraft")
 ]
 say(
-    "- **On a frozen VGG16, use α-pooling with α=1.5.** Over a mean with the same root and L2 it "
-    f"gained {', '.join(over_mean)}. On a frozen ResNet-50 it gained only "
-    f"{measured('On Stanford 40 it beats the mean head, newer backbone')} on actions, so validate "
-    "it on a newer backbone.\n"
-    "- **Choose α by validation, and do not count on learning it.** In fine-tuning it hardly left "
-    f"its start, and its lead over bilinear pooling was {' and '.join(over_bilinear)}."
+    "If you use α-pooling, **start at α=1.5, choose by validation, and do not count on learning "
+    "it.** In fine-tuning α hardly left its start, and its lead over bilinear pooling was "
+    f"{' and '.join(leads)}."
 )
 
 # %% [markdown]
+# ### To explain a decision
+#
 # To see what decided, read an explanation's reasons, not the paper's matches. To ask what removing
 # a training image would do, pass `order="removal"`.
 # [The faithfulness notebook](12_faithfulness.ipynb) tests both, and

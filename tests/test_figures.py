@@ -22,7 +22,7 @@ PHOTOS = {
     *("alpha_fig1", "alpha_fig2", "alpha_fig4", "alpha_fig7", "alpha_fig10", "alpha_contrast"),
     *("alpha_fig2_other_sets", "alpha_fig7_other_sets", "alpha_part_masks", "alpha_tour"),
     *("faithfulness_mark", "explorer", "reasons", "reasons_birds", "reasons_other_sets"),
-    *("your_model_reasons", "your_model_rivals"),
+    *("your_model_reasons", "your_model_rivals", "which_pooling_reasons", "alpha_weights"),
     *("shortcuts_planted", "shortcuts_mended", "shortcuts_real"),
     *(f"your_images_{each}" for each in ("alpha", "confusion", "mistakes", "suspects")),
 }
@@ -53,3 +53,10 @@ def test_all_but_the_photos_redraw_without_data(checkout):
 def rounding_aside(table):
     """An equation's gap of 1e-16 or so differs between processors."""
     return re.sub(r"gap: (0e\+00|\de-(0[4-9]|[1-9]\d))", "gap: none", table.read_text("utf-8"))
+
+
+def test_the_readme_gives_the_advice_that_the_results_gave():
+    advice = pd.read_csv(FIGURES / "which_pooling_advice.csv", keep_default_na=False)
+    readme = " ".join((FIGURES.parent / "README.md").read_text("utf-8").split())
+    rows = [" ".join(f"| {' | '.join(row)} |".split()) for row in advice.to_numpy()]
+    assert rows and [row for row in rows if row not in readme] == []

@@ -24,7 +24,7 @@ for module in pkgutil.walk_packages(orderless.__path__, "orderless."):
         assert not failed, module.name
         examples += tried
 assert examples > 20
-exec(re.search(r"```python\n(.*?)```", Path(sys.argv[1]).read_text("utf-8"), re.DOTALL)[1])
+exec("".join(re.findall(r"```python\n(.*?)```", Path(sys.argv[1]).read_text("utf-8"), re.DOTALL)))
 """
 
 

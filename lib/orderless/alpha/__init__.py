@@ -4,7 +4,7 @@ import sys
 
 from orderless.alpha.backbone import TimmBackbone
 from orderless.alpha.global_sorted import GlobalSortedPool
-from orderless.alpha.locations import local_features
+from orderless.alpha.locations import Maps, Masks, local_features
 from orderless.alpha.net import AlphaNet
 from orderless.alpha.norm import SignedSqrtNorm
 from orderless.alpha.pool import AlphaPool, MeanPool
@@ -19,6 +19,8 @@ __all__ = [
     "AlphaPool",
     "CompactAlphaPool",
     "GlobalSortedPool",
+    "Maps",
+    "Masks",
     "MeanPool",
     "SignedSqrtNorm",
     "Terms",
