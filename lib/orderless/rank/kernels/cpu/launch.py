@@ -9,19 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba.core.registry import cpu_target
 from torch import Tensor
 
 from orderless.rank.kernels.cpu import passes
-from orderless.rank.kernels.cpu.simd import LANES
+from orderless.rank.kernels.cpu.simd import FEATURES, LANES, TRIPLE
 from orderless.rank.kernels.cpu.threads import run_on_threads
 from orderless.rank.kernels.cpu.tiles import Plan
 from orderless.rank.window import Window
 
 CHUNK_ELEMENTS = 2**18  # less work than this is not worth waking a thread for
 PADDED_TILE_PIXELS = 2**20  # larger tiles hold only the channels that exist
-_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
-CONVERTS_HALF = not _triple.startswith("x86") or "+f16c" in _features  # else LLVM would abort
+CONVERTS_HALF = not TRIPLE.startswith("x86") or "+f16c" in FEATURES  # else LLVM would abort
 STORED_AS = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
 
 

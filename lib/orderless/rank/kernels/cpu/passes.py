@@ -1,4 +1,4 @@
-"""numba kernels. A vector holds one pixel of 16 channels, so all lanes follow the same taps.
+"""numba kernels. A vector holds one pixel of 8 or 16 channels, so all lanes follow the same taps.
 
 Each job is pooled in a tile. A job owns everything that it writes, so results do not depend on how
 jobs are shared among threads. Inner loops move whole vectors even in a narrower tile, which saves a

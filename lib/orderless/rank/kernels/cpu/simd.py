@@ -1,4 +1,4 @@
-"""Explicit SIMD for numba: a vector of 16 numbers, with the few operations that the kernels need.
+"""Explicit SIMD for numba: a vector of numbers, with the few operations that the kernels need.
 
 LLVM maps these to whatever the processor has. Writing them out, rather than hoping that a loop
 vectorises, also gives partial vectors and the 16-bit floats that numba lacks: those travel as
@@ -12,9 +12,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 16
+# numba files its compiled code under these, so cached kernels always have today's width.
+TRIPLE, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+LANES = 16 if "+avx512f" in FEATURES else 8  # wider than a register, the ranks would spill
 FLOAT16, BFLOAT16 = types.uint16, types.int16
 LOADED_AS = {FLOAT16: types.float32, BFLOAT16: types.float32, types.uint8: types.int32}
 _I32 = ir.IntType(32)
@@ -197,7 +200,7 @@ def any_nan(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def transpose(_: Any, rows: Any) -> Any:
-    """Transpose 16 `registers` in place: interleaving the two halves four times does it."""
+    """Transpose `LANES` registers in place, by interleaving their two halves again and again."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         slots = [builder.gep(args[0], [_I32(row)]) for row in range(LANES)]

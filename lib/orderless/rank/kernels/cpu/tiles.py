@@ -34,6 +34,7 @@ def cached(function: Any, **options: Any) -> Any:
 helper = cached
 inline = njit(forceinline=True, error_model="numpy")
 SQUARE = (0,) * LANES
+CACHE_LINE = 16  # in float32 elements
 LEAD = 2**15  # elements between the kernel's place in a tensor and what it prefetches
 
 
@@ -81,8 +82,8 @@ def stream_of(job: int, pixels: int, windows: int, plan: Plan) -> tuple[int, int
 @inline
 def fetch(tensor: Any, stream: tuple[int, int], done: int, vectors: int) -> None:
     """Bring vectors from memory while the kernel computes."""
-    for vector in range(vectors):  # a constant count costs less than a loop
-        prefetch(tensor, stream[0] + done * stream[1] + vector * LANES)
+    for offset in range(0, vectors * LANES, CACHE_LINE):  # a constant count costs less than a loop
+        prefetch(tensor, stream[0] + done * stream[1] + offset)
 
 
 @helper
