@@ -105,14 +105,14 @@ def alpha_pool(features: Tensor, alpha: float | Tensor, eps: float = 0) -> Tenso
 alpha_pool(together, alpha=1.5), alpha_pool(apart, alpha=1.5)
 
 # %% [markdown]
-# Here is that on a photo. We take a pretrained network's last map, and the channel $a$ with the
-# top peak. Each panel lights every location by $u_{ia}$, its weight in that row's average.
+# Here is that on a photo. We take a pretrained network's last map, and the channel $a$ that fires
+# most. Each panel lights every location by $u_{ia}$, its weight in that row's average.
 
 # %% tags=["photos"]
 test_photos = SETUP.load()[1]
-photo = test_photos[len(test_photos) // 2][0]
+photo = test_photos[len(test_photos) * 4 // 5][0]
 features = FrozenBackbone(SETUP.backbone)(photo[None])[0]
-channel = features[features.amax((1, 2)).argmax()]
+channel = features[features.sum((1, 2)).argmax()]
 weights_figure, panels = style.subplots(1, 4, size=(12, 3.9))
 for axes, alpha in zip(panels, (1, 1.5, 2, 3), strict=True):
     weights = (channel + 1e-3) ** (alpha - 1)

@@ -13,10 +13,10 @@
 # thing that it replaces, and beside the limit that its bytes or its arithmetic set. We fixed
 # targets in advance; the last table says which we meet.
 #
-# In short: on contiguous input both rank poolings are several times as fast as max pooling. On
-# channels-last input the race is close, and on small inputs we lose it. A step of VGG-16 or
-# ResNet-18 hardly notices; the tiny MNIST net does. α-pooling and the explainer cost little more
-# than the matrix products and backbone passes that they cannot avoid.
+# In short, on a processor with AVX2: on large contiguous input both rank poolings are over twice as
+# fast as max pooling. On channels-last input they lose. A step of VGG-16 or ResNet-18 does not
+# notice; the tiny MNIST net does. α-pooling and the explainer spend most of their time on matrix
+# products and backbone passes that they cannot avoid.
 #
 # With the stored results this notebook redraws in seconds. `make bench` measures your own machine,
 # which should be idle. It needs no data set, and each sweep prints how long it took.
@@ -91,15 +91,22 @@ study = Study("14_speed", profile, device, retrain, threads=cores)
 # Results are stored for each machine. You see those behind the committed figures, or your own if
 # you set `retrain`, or any that you name as `machine`.
 
+
 # %%
+def here() -> str:
+    """Not a constant, which would make the digest of every run's code depend on the machine."""
+    if study.device.type == "cuda":
+        return device_name(study.device)
+    allocator = "" if "MALLOC_TRIM_THRESHOLD_" in os.environ else ", default allocator"
+    return f"{device_name(study.device)}, {study.threads} threads{allocator}"
+
+
 ON_GPU = study.device.type == "cuda"
-HERE = device_name(study.device) + ("" if ON_GPU else f", {study.threads} threads")
-HERE += "" if ON_GPU or "MALLOC_TRIM_THRESHOLD_" in os.environ else ", default allocator"
 PICTURED = "AMD EPYC, 2 threads"
 stored = sorted({*committed_runs(study.name, "large_input", profile).get("machine", [])})
 if machine and machine not in stored:
     raise ValueError(f"machine={machine!r} is not one of {stored}")
-MACHINE = HERE if study.retrain or profile == "quick" or not stored else machine or PICTURED
+MACHINE = here() if study.retrain or profile == "quick" or not stored else machine or PICTURED
 if MACHINE != PICTURED:
     study.figures = study.scratch / "figures"
 ROUNDS, SECONDS = study.pick(quick=(3, 0.01), standard=(40, 2.0), paper=(40, 2.0))
@@ -118,8 +125,8 @@ def measured(work: Callable[..., list[Row]], cases: Any, names: str) -> pd.DataF
     """The rows of `work(device, *case)` for each case, whose parts get the columns `names`."""
 
     def fit(run: Run, job: Job) -> list[Row]:
-        if run.machine != HERE:
-            raise ValueError(f"{run} is not stored. Set retrain to measure all of it on {HERE}.")
+        if run.machine != here():
+            raise ValueError(f"{run} is not stored. Set retrain to measure all of it on {here()}.")
         case = dict(zip(names.split(), run.case, strict=True))
         return [{"on": job.device.type, **case, **row} for row in work(job.device, *run.case)]
 
@@ -269,9 +276,9 @@ show_figure(study, large_figure, "speed_rank_pooling", f"{MACHINE}. {about}")
 
 # %% [markdown]
 # The layout decides the race. On contiguous input `max_pool2d` works on one number at a time, far
-# from its copy limit, while we transpose 16 channels into a vector and rank them all at once. On
-# channels-last input it is vectorised too. The plain forms are out of the running either way,
-# because they write every window out before they rank it.
+# from its copy limit, while we transpose several channels into a vector and rank them all at once.
+# On channels-last input it is vectorised too, and has one value to track where we have four. The
+# plain forms are out of the running either way, because they write every window out to rank it.
 
 # %%
 OURS = ["sorted", "k-th max"]
@@ -283,6 +290,7 @@ over_limit = {name: large_ms[name] / large_ms[f"limit, {name}"] for name in ["ma
 columns = {
     "time / max_pool2d": over_max,
     "time / limit": pd.DataFrame(over_limit),
+    "forward's share": (large_ms.forward / large_ms["sorted"]).to_frame("sorted"),
     "speed / best plain form": speed_up.round(),
     "kept (MB)": kept[["max_pool2d", *OURS]].round(),
     "peak (MB)": peak[["max_pool2d", *OURS, "topk"]].round(),
@@ -292,8 +300,8 @@ show_table(study, pd.concat(columns, axis=1).round(2), "speed_rank_pooling")
 # %% [markdown]
 # ### The widths of mobile networks
 #
-# A vector holds 16 channels, and 64 fill four of them exactly. Mobile networks have widths such as
-# 24, 40 and 72, which leave half of the last vector empty. This is the same race, channels-last.
+# A vector holds 8 channels, or 16 with AVX-512. Mobile networks have widths such as 24, 40 and 72,
+# which leave half of the last wide vector empty. This is the same race, channels-last.
 
 
 # %%
@@ -919,5 +927,6 @@ elif "cuda" not in {*large.on, *committed_runs(study.name, "large_input").get("o
 # %% [markdown]
 # ## To try
 #
-# - Run `make bench` on a processor without AVX-512. The kernels work on 16 channels at a time.
+# - Run `make bench` on a processor with AVX-512, where the kernels rank twice as many channels at
+#   a time.
 # - Add your own network to `NETS`, and set `retrain`.

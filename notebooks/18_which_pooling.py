@@ -8,6 +8,18 @@
 
 # %% [markdown]
 # # Which pooling should I use today?
+#
+# Both papers explore the ground between the mean and the maximum, and both are older than today's
+# backbones. Here we set their pools beside those that people use now, on four frozen backbones and
+# four data sets, with the same tuning for all.
+#
+# In short: it depends on the backbone. α-pooling gains about three points on its paper's VGG16, one
+# on ConvNeXt and nothing on ResNet-50. On DINOv2 the mean is a poor choice, and α-pooling mends
+# little of that: take the class token, or a small attention pool. Global sorted pooling beats the
+# mean on DINOv2 alone. [The last table](#What-to-use) gives the advice.
+#
+# With the stored results the tables redraw in seconds. The one photo figure needs the birds, and
+# takes some minutes. Each sweep prints how long it took to measure.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -328,14 +340,30 @@ def summary(results: pd.DataFrame) -> pd.DataFrame:
 
 
 show_table(study, summary(main), "which_pooling_table")
-at_an_end = main.l2.isin([Run.l2s[0], Run.l2s[-1]])
-say(f"Of the {len(main)} λ chosen, {at_an_end.sum()} lie at an end of those on offer.")
+at_an_end = main[main.l2.isin([Run.l2s[0], Run.l2s[-1]])]["head"].value_counts()
+say(
+    f"Of the {len(main)} λ chosen, {at_an_end.sum()} lie at an end of those on offer, so those "
+    "heads may be slightly underrated"
+    + "".join(f"; {head}: {count}" for head, count in at_an_end.items())
+    + "."
+)
 
 # %%
 show_paper_runs(study, "main", summary)
 
 # %% [markdown]
-# RESULTS
+# Read the figure by rows. On **VGG16** the two heads that pool a matrix lead, and most of all on
+# aircraft. On **ResNet-50** no head clearly beats the mean on average. That backbone was trained
+# under a mean, which may be why; VGG16 was not. **ConvNeXt** was too, and it leaves the better
+# heads about a point.
+#
+# **DINOv2** is the exception. Its training shapes the class token, and nothing asks its patches to
+# average well. Attention recovers nearly all of the token's lead from the patches alone, and passes
+# it on actions. So does the root of the covariance.
+#
+# Then by columns. On **scenes** no head clearly beats the mean on any backbone, and the maximum
+# always loses: a scene is the whole picture. With this many intervals a few will miss by chance, so
+# trust the rows and columns more than any one cell.
 #
 # ## Size and time
 #
@@ -381,6 +409,9 @@ say(f"On {timed.device.iloc[0]}, with one thread. A class token costs nothing ex
 show_table(study, cost, "which_pooling_costs")
 
 # %% [markdown]
+# Beside its backbone a head is nearly free. The exception is a matrix of ResNet-50's many channels,
+# which buys nothing.
+#
 # ## One photo, six pools
 #
 # A pool decides what can be a reason. Here is the middle one of the birds that every head on the
@@ -396,17 +427,20 @@ maps = describe_all(FrozenBackbone(first.backbone, mixed=True), photos, device=s
 nets = with_pools_learned(first, maps, photos.labels.to(study.device))
 l2s = main[(main.name == first.name) & (main.backbone == first.backbone)].set_index("head").l2
 
-reasons_figure, panels = style.explanations(3, 2)
+reasons_figure, panels = style.subfigures(3, 2, size=(21, 19.5))
 SHOWN = ["mean", "max", "sorted", "attention", "α-pooling", "covariance root"]
-for panel, head in zip(panels, SHOWN, strict=True):
+for panel, head in zip(np.ravel(panels), SHOWN, strict=True):
     options = {"l2": l2s[head], "class_names": photos.class_names, "progress": False}
     Explainer.fit(nets[head], photos, **options).explain(image).plot(figure=panel, label=label)
-    panel.supylabel(head, weight="bold", fontsize=14)
+    panel.text(0.01, 0.98, head, va="top", weight="bold", fontsize=18, color=style.colour(head))
 about = f"{first.task.describe()}. Frozen {first.backbone} at {first.task.size} pixels."
 show_figure(study, reasons_figure, "which_pooling_reasons", about, photo=True)
 
 # %% [markdown]
-# REASONS
+# Every pool's first reason is the yellow breast, and it recalls yellow breasts from the training
+# set. What differs is how much it explains. The maximum and attention put most of the score in that
+# one region. The mean leaves much of it spread over the rest of the photo, and the root of the
+# covariance shares it out most evenly between its regions.
 #
 # ## Beside the α paper's 86.0%
 #
@@ -431,7 +465,7 @@ beside = {
 show_table(study, pd.DataFrame(beside).T.rename_axis(["backbone", "head"]), "which_pooling_actions")
 reached = estimate(right[(*picked, "actions")])
 say(
-    f"Cross-validation picks {picked[0]} with the {picked[1]}. Frozen, at one scale, it gets "
+    f"Cross-validation picks {picked[0]} with the {picked[1]} head. Frozen, at one scale, it gets "
     f"**{reached}%** of {reached.size:,} test photos right, which is "
     f"{direction(reached._replace(mean=reached.mean - 86))} than the paper's 86.0%."
 )

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import orderless
 from orderless.rank.kernels import operator
-from orderless.rank.kernels.cpu import launch
+from orderless.rank.kernels.cpu import launch, simd
 from orderless.rank.kernels.toolchain import triton_can_launch
 
 POOL = """import torch, orderless
@@ -51,6 +51,13 @@ def test_half_precision_without_f16c_and_then_a_damaged_cache(tmp_path):
     for index in tmp_path.rglob("*.nbi"):
         index.write_bytes(b"")
     assert f"delete the folder {tmp_path}" in pooled("half()", **machine).stderr
+
+
+def test_a_vector_is_as_wide_as_the_registers_that_numba_compiles_for():
+    command = [sys.executable, "-c", f"from {simd.__name__} import LANES; print(LANES)"]
+    for features, lanes in {"+avx2": 8, "+avx2,+avx512f": 16}.items():
+        machine = os.environ | {"NUMBA_CPU_FEATURES": features}
+        assert int(subprocess.check_output(command, env=machine)) == lanes
 
 
 def test_widened_half_precision_has_the_same_gradients(monkeypatch):
