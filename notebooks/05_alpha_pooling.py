@@ -105,14 +105,15 @@ def alpha_pool(features: Tensor, alpha: float | Tensor, eps: float = 0) -> Tenso
 alpha_pool(together, alpha=1.5), alpha_pool(apart, alpha=1.5)
 
 # %% [markdown]
-# Here is that on a photo. We take a pretrained network's last map, and the channel $a$ that fires
-# most. Each panel lights every location by $u_{ia}$, its weight in that row's average.
+# Here is that on a photo. We take a pretrained network's last map, and the channel $a$ that stands
+# out most at its centre. Each panel lights every location by $u_{ia}$, its weight in row $a$.
 
 # %% tags=["photos"]
 test_photos = SETUP.load()[1]
 photo = test_photos[len(test_photos) * 4 // 5][0]
 features = FrozenBackbone(SETUP.backbone)(photo[None])[0]
-channel = features[features.sum((1, 2)).argmax()]
+middle = features[:, len(features[0]) // 2, len(features[0]) // 2]
+channel = features[(middle - features.mean((1, 2))).argmax()]
 weights_figure, panels = style.subplots(1, 4, size=(12, 3.9))
 for axes, alpha in zip(panels, (1, 1.5, 2, 3), strict=True):
     weights = (channel + 1e-3) ** (alpha - 1)
@@ -120,7 +121,7 @@ for axes, alpha in zip(panels, (1, 1.5, 2, 3), strict=True):
     heaviest = weights.flatten().sort(descending=True).values.cumsum(0)
     half = (heaviest <= heaviest[-1] / 2).float().mean()
     title = f"α={alpha}: half of the weight is\non {half:.0%} of the locations"
-    style.picture(axes, photo * (0.15 + 0.85 * light), title)
+    style.picture(axes, photo * (0.3 + 0.7 * light), title)
 show_figure(study, weights_figure, "alpha_weights", SETUP.describe(), photo=True)
 
 # %% [markdown]

@@ -463,7 +463,7 @@ show_table(study, pd.concat(columns, axis=1), "speed_training_step")
 # Forward is one matrix product of $2nD^2$ operations for each image, and backward is two more.
 # Those three, bare, are the **product limit**. All that we add is the power, the root and the
 # normalisation. On a CPU the limit depends on who multiplies: torch's `@` calls MKL, and the
-# compact form calls oneDNN, which is the faster on AMD's processors. We time both.
+# compact form calls oneDNN. Which is the faster depends on the processor, so we time both.
 #
 # The usual Tensor Sketch takes two FFTs for each location. Ours picks by cost. At $D=512$ it forms
 # $A$ and scatters it, with the same three products as its limit. At $D=2048$ it takes the FFTs, a
@@ -831,7 +831,7 @@ def profile_of(device: torch.device, work: str) -> list[Row]:
     spent = pd.Series(benchmark.operator_milliseconds(call, device, calls))
     kinds = {
         "pooling": "(?i)pool|(?<!log_)(?<!log)softmax",
-        "matrix products": "mm_?$|conv",
+        "matrix products": "mm_?$|conv|linear",
         "Adam": "(?i)adam",
     }
     kind = np.select([spent.index.str.contains(each) for each in kinds.values()], [*kinds], "rest")
@@ -889,7 +889,7 @@ target(
 for channels, time_share, memory_share in [(narrow, 0.1, 0.2), (wide, 1, 0.5)]:
     target(f"compact, D={channels}: time / FFT form", over_fft[channels], time_share)
     target(f"compact, D={channels}: memory / FFT form", peak_over_fft[channels], memory_share)
-target("fit, mean head: time / forward pass", fit_over_pass, 1.2)
+target("fit: time / forward pass", fit_over_pass, 1.2)
 target("explain with reasons: time / one pass", passes.max(), 25)
 target("explain with matches: time / six passes", explain_ms.explain / explain_ms["six passes"], 2)
 target("last layer: time / scikit-learn", fits.ms.iloc[0] / fits.ms.iloc[-1], 0.25)
@@ -917,12 +917,15 @@ elif "cuda" not in {*large.on, *committed_runs(study.name, "large_input").get("o
     )
 
 # %% [markdown]
-# The misses have three causes. Sorted pooling moves more bytes than `max_pool2d`, whose
-# channels-last kernel is vectorised too; in bfloat16, half the bytes save us no time, so there the
-# ranking itself is the cost. The MNIST step pays for calling our operators from Python. The rest
-# are mostly matrix products: two thirds of both α-pools, and nine tenths of the last layer's fit.
-# The three products alone take more than the tenth of the FFT form's time that the compact form was
-# allowed.
+# The misses have four causes.
+#
+# - **Ranking.** On channels-last input `max_pool2d` runs near its copy limit, and we do not. To
+#   rank a value takes $K$ comparisons and $4K$ selections, eight channels at a time on this
+#   processor. With all 25 ranks of a 5×5 window, even `topk` wins.
+# - **Python.** In the MNIST step, the profile puts most of the difference in our six small calls.
+# - **Choosing λ.** That and the solver are most of what `fit` adds to its forward pass.
+# - **Matrix products.** They are most of the compact form and of the last layer's fit. The three
+#   products alone take more than the tenth of the FFT form's time that its target allows.
 
 # %% [markdown]
 # ## To try

@@ -126,7 +126,8 @@ say(
 # ### At its end
 #
 # There the right pool depends on the backbone. [The comparison](18_which_pooling.ipynb) gives each
-# head's gain over a normalised mean, averaged over birds, aircraft, scenes and actions.
+# head's gain over a normalised mean, averaged over birds, aircraft, scenes and actions. Training
+# photos picked the best heads, and test photos gave the gains. On ResNet-50, keep the mean.
 
 # %%
 advice = pd.read_csv(root() / "figures/which_pooling_advice.csv", index_col=0)

@@ -503,6 +503,8 @@ for backbone in BACKBONES:
 show_table(study, pd.DataFrame(advice).T.rename_axis("frozen backbone"), "which_pooling_advice")
 
 # %% [markdown]
+# On ResNet-50 the test photos do not bear the pick out, nor any other: keep the mean there.
+#
 # This is advice for a frozen backbone. One that is fine-tuned adapts to its pool, and we have not
 # compared these pools there. [The manual](../docs/timm.md) shows how to put a pool into a timm
 # model, and how to save and reload it.

@@ -1,7 +1,7 @@
 """Large float32 matrix products at the processor's full speed.
 
-On a CPU, torch's `@` calls MKL, which leaves half the speed of an AMD processor unused. oneDNN,
-which torch's convolutions call, does not. Both work in full float32.
+On a CPU, torch's `@` calls MKL, which leaves half the speed of an AMD processor with AVX-512
+unused. oneDNN, which torch's convolutions call, does not. Both work in full float32.
 """
 
 import torch
