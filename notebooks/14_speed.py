@@ -15,8 +15,8 @@
 #
 # In short, on a processor with AVX2: on large contiguous input both rank poolings are over twice as
 # fast as max pooling. On channels-last input they lose. A step of VGG-16 or ResNet-18 does not
-# notice; the tiny MNIST net does. α-pooling and the explainer spend most of their time on matrix
-# products and backbone passes that they cannot avoid.
+# notice; the tiny MNIST net does. The compact α-pool is mostly matrix products, and the explainer
+# mostly backbone passes, which neither can avoid.
 #
 # With the stored results this notebook redraws in seconds. `make bench` measures your own machine,
 # which should be idle. It needs no data set, and each sweep prints how long it took.
@@ -919,9 +919,10 @@ elif "cuda" not in {*large.on, *committed_runs(study.name, "large_input").get("o
 # %% [markdown]
 # The misses have four causes.
 #
-# - **Ranking.** On channels-last input `max_pool2d` runs near its copy limit, and we do not. To
-#   rank a value takes $K$ comparisons and $4K$ selections, eight channels at a time on this
-#   processor. With all 25 ranks of a 5×5 window, even `topk` wins.
+# - **Ranking.** On channels-last input we are further from our copy limit than `max_pool2d` is from
+#   its own. To rank a value takes $K$ comparisons and $4K$ selections, eight channels at a time on
+#   this processor. With all 25 ranks of a 5×5 window, even `topk` wins. On contiguous input we also
+#   transpose, and there our lead over the plain forms falls furthest short.
 # - **Python.** In the MNIST step, the profile puts most of the difference in our six small calls.
 # - **Choosing λ.** That and the solver are most of what `fit` adds to its forward pass.
 # - **Matrix products.** They are most of the compact form and of the last layer's fit. The three

@@ -14,9 +14,9 @@
 # four data sets, with the same tuning for all.
 #
 # In short: it depends on the backbone. α-pooling gains about three points on its paper's VGG16, one
-# on ConvNeXt and nothing on ResNet-50. On DINOv2 the mean is a poor choice, and α-pooling mends
-# little of that: take the class token, or a small attention pool. Global sorted pooling beats the
-# mean on DINOv2 alone. [The last table](#What-to-use) gives the advice.
+# on ConvNeXt and nothing on ResNet-50. On DINOv2 the mean is a poor choice for all but scenes, and
+# α-pooling mends little of that: take the class token, or a small attention pool. Global sorted
+# pooling beats the mean on DINOv2 alone. [The last table](#What-to-use) gives the advice.
 #
 # With the stored results the tables redraw in seconds. The one photo figure needs the birds, and
 # takes some minutes. Each sweep prints how long it took to measure.
@@ -353,9 +353,9 @@ show_paper_runs(study, "main", summary)
 
 # %% [markdown]
 # Read the figure by rows. On **VGG16** the two heads that pool a matrix lead, and most of all on
-# aircraft. On **ResNet-50** no head clearly beats the mean on average. That backbone was trained
-# under a mean, which may be why; VGG16 was not. **ConvNeXt** was too, and it leaves the better
-# heads about a point.
+# aircraft. On **ResNet-50** no head clearly beats the mean on average. Unlike VGG16 it was
+# trained under a mean, which may be why. **ConvNeXt** was also trained under one, and its better
+# heads gain about a point.
 #
 # **DINOv2** is the exception. Its training shapes the class token, and nothing asks its patches to
 # average well. Attention recovers nearly all of the token's lead from the patches alone, and passes
@@ -409,8 +409,8 @@ say(f"On {timed.device.iloc[0]}, with one thread. A class token costs nothing ex
 show_table(study, cost, "which_pooling_costs")
 
 # %% [markdown]
-# Beside its backbone a head is nearly free. The exception is a matrix of ResNet-50's many channels,
-# which buys nothing.
+# Beside its backbone a head is nearly free. The exceptions are α-pooling and the covariance root on
+# ResNet-50, whose many channels make a large matrix. They gain no accuracy there.
 #
 # ## One photo, six pools
 #
