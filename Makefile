@@ -21,12 +21,7 @@ $(foreach name,$(REPORT_TEXTS),$(eval report: export REPORT_$(name) := $$(value 
 report: $(SETUP)
 	@test -n "$$REPORT_FOLDER" && test -n "$$REPORT_OUTPUT" || \
 	{ echo "usage: make report FOLDER=photos OUTPUT=results" >&2; exit 2; }
-	@set -e; work=$$(mktemp -d); trap 'rm -r "$$work"' EXIT; out=$$REPORT_OUTPUT; \
-	case $$out in "~/"*) out=$$HOME/$${out#"~/"};; esac; \
-	REPORT_OUTPUT=$$out $(RUN) orderless.lab.tools.report "$$work/report.ipynb"; \
-	$(RUN) nbconvert "$$work/report.ipynb" --to html --no-input --output-dir="$$out" \
-	    --TagRemovePreprocessor.remove_cell_tags=not-in-report \
-	    --ClearMetadataPreprocessor.enabled=True --HTMLExporter.mathjax_url= --HTMLExporter.require_js_url=
+	@$(RUN) orderless.lab.tools.report
 
 test: $(SETUP)
 	$(RUN) ruff check .

@@ -80,10 +80,13 @@ source, credit = example_folder(profile) if folder is None else (Path(str(folder
 place = source.expanduser().resolve()
 default_output = root() / "build/your_images" / f"{place.name}-{zlib.crc32(bytes(place)):08x}"
 OUTPUT = default_output if output is None else Path(str(output)).expanduser().resolve()
-if epochs or any(
-    each is not None for each in (folder, output, labels, unlabelled, ignore, backbone, size)
-):
-    study.figures = OUTPUT
+choices = (folder, output, labels, unlabelled, ignore, backbone, size)
+drafts = None
+if epochs or any(each is not None for each in choices):
+    orderless.folder.check_output(OUTPUT)  # the report and the figures replace no file of yours
+    # The figures wait here, to be saved in one step with the model and the tables.
+    drafts = tempfile.TemporaryDirectory()
+    study.figures = Path(drafts.name)
     print("Results go to", OUTPUT)
 
 # %% [markdown] tags=["not-in-report"]
@@ -115,7 +118,6 @@ found = orderless.folder.examine(
     device=study.device,
     tune=fine_tuned if epochs else None,
 )
-found.save()
 
 # %% [markdown]
 # ## What to act on
@@ -318,7 +320,7 @@ show_figure(study, alpha_figure, "your_images_alpha", f"{MODEL} {spread}")
 
 # %% [markdown] tags=["not-in-report"]
 # The mistakes and the suspects are also saved as pictures. Their font lacks some scripts, such as
-# Chinese, which the cells above show.
+# Chinese, which the cells above show. Then everything is written to the output folder.
 
 # %% tags=["not-in-report"]
 warnings.filterwarnings("ignore", "Glyph .* missing from font")
@@ -336,6 +338,8 @@ for axes, (pixels, _, label, likelier) in zip(frames.flat, suspects, strict=Fals
 for axes in frames.flat:
     axes.set_axis_off()
 show_figure(study, suspects_figure, "your_images_suspects", MODEL, photo=True, shown=False)
+
+found.save(figures=drafts.name if drafts else None)
 
 # %% [markdown] tags=["not-in-report"]
 # ## Explore

@@ -15,19 +15,33 @@ SCRATCH = ".orderless.partial"
 def replacing(path: Path, like: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path to write, which takes the place of `path` if the block succeeds.
 
-    It gets the owner and permissions of the file that it replaces, or of `like`. A link stays one.
+    It gets the owner and permissions that `path`, or `like`, has when the block starts. A link
+    stays one.
     """
     path = path.resolve()
+    earlier = like or path
     with scratch_folder(path.parent) as folder:
-        yield (partial := folder / "file")
+        partial = folder / "file"
+        template = folder / "permissions"  # the block may delete the earlier file
+        if earlier.exists():
+            copy_permissions(earlier, template)
+        yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        if (earlier := like or path).exists():
-            with suppress(PermissionError, AttributeError):  # for root alone, and not on Windows
-                os.chown(partial, earlier.stat().st_uid, earlier.stat().st_gid)
-            shutil.copystat(earlier, partial)
-            os.utime(partial)
+        if template.exists():
+            copy_permissions(template, partial)
         partial.replace(path)
+
+
+def copy_permissions(source: Path, target: Path) -> None:
+    """Give `target`, which is made if it is missing, the owner and permissions of `source`."""
+    target.touch()
+    status = source.stat()
+    with suppress(PermissionError, AttributeError):  # Windows has no chown
+        os.chown(target, -1, status.st_gid)  # any member of the group may do this
+        os.chown(target, status.st_uid, -1)  # but only root this
+    shutil.copystat(source, target)
+    os.utime(target)
 
 
 @contextmanager

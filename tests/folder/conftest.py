@@ -2,7 +2,11 @@ import itertools
 
 import numpy as np
 import pytest
+import timm
+import torch
 from PIL import Image
+
+from orderless.folder import examine
 
 
 @pytest.fixture
@@ -21,3 +25,20 @@ def add(tmp_path):
         return paths
 
     return write
+
+
+@pytest.fixture
+def run(add, tmp_path, monkeypatch):
+    create = timm.create_model
+
+    def untrained(name, pretrained=False, **options):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return create(name, **options)
+
+    monkeypatch.setattr(timm, "create_model", untrained)
+    for name in ("train/=cat", "train/犬"):
+        add(name, 6)
+    add("test/=cat", 2), add("test/犬", 2)
+    options = {"backbone": "test_resnet", "size": 64, "progress": False}
+    return lambda **more: examine(tmp_path / "photos", tmp_path / "out", **options | more)

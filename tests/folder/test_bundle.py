@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from torch.testing import assert_close
 
 from orderless import AlphaNet, Explainer, atomic
@@ -58,7 +59,7 @@ def test_a_failed_save_leaves_the_old_model_and_a_good_one_replaces_it(
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": "orderless.folder", "version": 2}', "version 2.*Upgrade"),
+        ('{"format": "orderless.folder", "version": 3}', "version 3.*Upgrade"),
         ('{"format": "orderless.folder", "version": 1.5}', r"version 1\.5,.*Upgrade"),
         ('{"format": "orderless.folder", "version": 1}', "damaged"),
         ('{"format": "orderless.folder", "version": "1"}', "damaged"),
@@ -111,3 +112,67 @@ def test_a_hub_backbone_loads_without_the_network(explainer, tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     code = "import orderless.folder; orderless.folder.load('hub')"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=offline, check=True)
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:150])
+
+
+DAMAGE = {
+    "cut copy": ("small_copies/*", cut_short),
+    "other picture": ("small_copies/*", lambda path: Image.new("RGB", (48, 48)).save(path)),
+    "other format": ("small_copies/*", lambda path: Image.open(path).copy().save(path, "bmp")),
+    "cut weights": ("*.safetensors", cut_short),
+    "cut index": ("model.json", cut_short),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_named(explainer, tmp_path, damage):
+    pattern, spoil = DAMAGE[damage]
+    path = next((tmp_path / "saved").glob(pattern))
+    spoil(path)
+    with pytest.raises(ValueError, match=re.escape(path.name)):
+        load(tmp_path / "saved")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"explainer": "../weights.safetensors"},
+        {"explainer": "..\\weights.safetensors"},
+        {"photos": [{"copy": "/photo.png", "name": "a", "label": 0}]},
+        {"photos": [{"copy": "a.png", "name": "a", "label": 2}]},
+        {"photos": [3]},
+        {"photos": []},
+        {"size": "48"},
+        {"white": 0},
+        {"options": {"colour": 1}},
+        {"backbone": "no such net"},
+    ],
+)
+def test_an_impossible_field_is_blamed_on_the_index(explainer, tmp_path, change):
+    index = tmp_path / "saved/model.json"
+    index.write_text(json.dumps(json.loads(index.read_bytes()) | change))
+    with pytest.raises(ValueError, match=r"model\.json"):
+        load(index.parent)
+
+
+def test_a_configuration_is_replaced_only_if_ours_and_named_if_damaged(explainer, tmp_path):
+    (tmp_path / "net").mkdir()
+    source = tmp_path / "net/config.json"
+    source.write_text(json.dumps({"architecture": BACKBONE, "pretrained_cfg": {}}))
+    backbone = f"local-dir:{source.parent}"
+    config = tmp_path / "saved/backbone/config.json"
+    config.parent.mkdir()
+    config.write_text("another program's")
+    with pytest.raises(FileExistsError, match=r"backbone/config\.json"):
+        save(explainer, tmp_path / "saved", backbone, **OPTIONS)
+    config.unlink()
+    for _ in range(2):
+        source.write_text(source.read_text() + " ")
+        save(explainer, tmp_path / "saved", backbone, **OPTIONS)
+    assert config.read_text() == source.read_text()
+    config.write_text("{")
+    with pytest.raises(ValueError, match=r"config\.json"):
+        load(tmp_path / "saved")

@@ -4,28 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-import timm
-import torch
 from PIL import Image
 
-from orderless.folder import examine, load
-
-
-@pytest.fixture
-def run(add, tmp_path, monkeypatch):
-    create = timm.create_model
-
-    def untrained(name, pretrained=False, **options):
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            return create(name, **options)
-
-    monkeypatch.setattr(timm, "create_model", untrained)
-    for name in ("train/=cat", "train/犬"):
-        add(name, 6)
-    add("test/=cat", 2), add("test/犬", 2)
-    options = {"backbone": "test_resnet", "size": 64, "progress": False}
-    return lambda **more: examine(tmp_path / "photos", tmp_path / "out", **options | more)
+from orderless.folder import load
+from orderless.folder.findings import earlier_cues
+from orderless.folder.ownership import REPORT_MARK
 
 
 def table(path):
@@ -60,7 +43,8 @@ def test_ignoring_a_cue_saves_the_mended_model(run, tmp_path):
     (found := run(ignore=0)).save()
     assert [row["ignored"] for row in table(tmp_path / "out/cues.csv")][:2] == ["True", "False"]
     assert load(tmp_path / "out").net.directions.equal(found.explainer.net.directions)
-    (tmp_path / "out/cues.csv").write_text("cue,first seen in\n0,another.png\n")
+    first_seen = tmp_path / "photos" / earlier_cues(tmp_path / "out")[0]
+    first_seen.rename(first_seen.with_stem(f"{first_seen.stem} renamed"))
     for ignore, message in [
         ("0", "have changed"),
         ("99", "names cue 99"),
@@ -72,7 +56,7 @@ def test_ignoring_a_cue_saves_the_mended_model(run, tmp_path):
 
 def test_the_output_is_never_a_mix_of_two_runs(run, tmp_path, monkeypatch):
     run().save()
-    (out := tmp_path / "out").joinpath("report.html").write_text("the first run's")
+    (out := tmp_path / "out").joinpath("report.html").write_bytes(REPORT_MARK)
     for split in ("train", "test"):
         (tmp_path / "photos" / split / "犬").rename(tmp_path / "photos" / split / "oak")
     second, replace, states = run(), Path.replace, []
@@ -94,3 +78,19 @@ def test_the_output_is_never_a_mix_of_two_runs(run, tmp_path, monkeypatch):
     assert (
         states[0] == {False} and states[-1] == {True} and all(len(state) == 1 for state in states)
     )
+
+
+@pytest.mark.parametrize("start", ["", "=", "'=", "'", "\r"])
+def test_any_name_is_one_cell_and_reads_back(run, tmp_path, start):
+    photos = tmp_path / "photos"
+    shutil.rmtree(photos / "test")
+    for number, folder in enumerate(sorted(photos.glob("train/*"))):
+        folder.rename(photos / f"{start}a\r=b\x0c{number}")
+    for name in ["c\r", 'd"\n,e']:
+        (photos / name).touch()
+    found = run()
+    found.save()
+    with (tmp_path / "out/left_out.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [row[0] for row in csv.reader(file)] == ["file", "c\r", 'd"\n,e']
+    names = [cue.examples[0].name for cue in found.cues]
+    assert names and earlier_cues(tmp_path / "out") == dict(enumerate(names))

@@ -2,6 +2,7 @@
 
 from orderless.folder.bundle import load, save
 from orderless.folder.findings import Findings
+from orderless.folder.ownership import check_output
 from orderless.folder.reading import PhotoSet, UnreadableError, read_photo
 from orderless.folder.survey import Survey, survey
 from orderless.folder.workflow import examine
@@ -11,6 +12,7 @@ __all__ = [
     "PhotoSet",
     "Survey",
     "UnreadableError",
+    "check_output",
     "examine",
     "load",
     "read_photo",

@@ -1,11 +1,12 @@
 """An explainer with all that it needs to be rebuilt, in one folder. See docs/formats.md."""
 
+import filecmp
+import hashlib
 import json
 import os
 import shutil
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,61 +14,130 @@ import torch
 
 from orderless.alpha import AlphaNet
 from orderless.atomic import replacing
-from orderless.folder.reading import PhotoSet
-from orderless.folder.survey import COPIES
+from orderless.folder.copies import COPIES, COPY_NAME, check_copy
+from orderless.folder.index import FORMAT, INDEX, read_index
+from orderless.folder.ownership import (
+    CONFIG,
+    ELSEWHERE,
+    check_folder,
+    check_output,
+    file_digest,
+    is_readable_file,
+    our_files,
+)
+from orderless.folder.reading import FULL_RANGE, PhotoSet, Reading
 from orderless.influence import Explainer
 from orderless.influence.fitting import head_of
 from orderless.influence.mending import unblinded
 
-FORMAT, VERSION, INDEX = "orderless.folder", 1, "model.json"
-ELSEWHERE, ARCHITECTURE = ("hf-hub:", "hf_hub:", "local-dir:"), "backbone"
-FIELDS = {"explainer", "backbone", "options", "size", "class_names", "photos"}
+WEIGHTS = f"explainer-{'[0-9a-f]' * 8}.safetensors"  # a glob
 
 
 def save(explainer: Explainer, output: str | os.PathLike, backbone: str, **options: Any) -> None:
     """For an explainer of a `PhotoSet`, and of `AlphaNet.from_timm(backbone, …, **options)`."""
-    with saving(explainer, Path(output).expanduser(), backbone, options) as switch:
-        switch()
+    write_folder(explainer, Path(output).expanduser(), backbone, options, results={}, outdated=[])
 
 
-@contextmanager
-def saving(
-    explainer: Explainer, folder: Path, backbone: str, options: dict[str, Any]
-) -> Iterator[Callable[[], Any]]:
-    """Write everything beside any earlier model. The function then switches to it in one step."""
+def check_room(folder: Path, backbone: str, results: Iterable[str]) -> None:
+    """Raise an error if a model with these results would replace a file that is not ours."""
+    check_folder(folder / COPIES)
+    check_output(folder, [*results, *_new_config(folder, backbone)])
+
+
+def write_folder(
+    explainer: Explainer,
+    folder: Path,
+    backbone: str,
+    options: dict[str, Any],
+    results: dict[str, bytes],
+    outdated: Iterable[str],
+) -> None:
+    """Write a model and its `results`, and delete those of the `outdated` names that are ours.
+
+    Everything is first written beside the earlier model. Then the earlier results go, the index is
+    replaced, and the new results appear, so a killed save leaves no mix of two runs.
+    """
     photos = explainer.train_set
     if not isinstance(photos, PhotoSet):
         raise TypeError("this saves explainers of a survey's photos; for others use explainer.save")
+    check_room(folder, backbone, results)
     _check_rebuilds(explainer, backbone, options)
-    for copy in photos.copies:
-        if not (own := folder / COPIES / copy.name).exists():
-            with replacing(own) as partial:
-                shutil.copyfile(copy, partial)
-    # The index names the weights and is replaced last, so a killed save leaves the old model whole.
-    weights = f"explainer-{uuid.uuid4().hex[:8]}.safetensors"
-    rows = zip(photos.copies, photos.names, photos.labels.tolist(), strict=True)
+
+    contents = results | _new_config(folder, backbone)
+    digests = our_files(folder)
+    stale = []
+    for name in [*outdated, *contents]:
+        if digests.pop(name, None):
+            stale.append(folder / name)
+    for name, content in contents.items():
+        digests[name] = hashlib.sha256(content).hexdigest()
+
+    _write_copies(photos, folder / COPIES)
+    earlier_weights = None
+    if (folder / INDEX).exists():
+        earlier_weights = folder / read_index(folder)["explainer"]
+    weights = _write_weights(explainer, folder, earlier_weights)
     index = {
         "format": FORMAT,
-        "version": VERSION,
-        "explainer": weights,
+        "version": photos.reading.version,
+        "explainer": weights.name,
         "backbone": backbone,
         "options": options,
         "size": photos.size,
+        "white": photos.reading.white,
         "class_names": photos.class_names,
-        "photos": [{"copy": c.name, "name": name, "label": label} for c, name, label in rows],
+        "files": digests,
+        "photos": _photo_rows(photos),
     }
-    text = json.dumps(index, ensure_ascii=False, indent=1)
-    earlier = _index(folder)["explainer"] if (folder / INDEX).exists() else None
-    if backbone.startswith(ELSEWHERE):  # its name alone would need the network, or that folder
-        with replacing(folder / ARCHITECTURE / "config.json") as partial:
-            shutil.copyfile(_configuration(backbone), partial)
-    with replacing(folder / weights, like=folder / Path(earlier or weights).name) as partial:
+    with ExitStack() as pending:  # the last file to enter is the first to take its place
+        for name, content in contents.items():
+            partial = pending.enter_context(replacing(folder / name))
+            partial.write_bytes(content)
+        partial = pending.enter_context(replacing(folder / INDEX))
+        partial.write_text(json.dumps(index, ensure_ascii=False, indent=1), "utf-8")
+        for path in stale:
+            path.unlink()
+
+    for path in folder.glob(WEIGHTS):
+        if path == weights or not is_readable_file(path):
+            continue
+        if path == earlier_weights or path.name == _weights_name(path):
+            path.unlink()
+
+
+def _write_copies(photos: PhotoSet, folder: Path) -> None:
+    for copy in photos.copies:
+        place = folder / copy.name
+        if place.exists():
+            if filecmp.cmp(copy, place, shallow=False):
+                continue
+            if not place.match(COPY_NAME):  # under our own digest, it can only be a damaged copy
+                raise FileExistsError(f"{place} is another picture; choose another output folder")
+        check_copy(copy)
+        with replacing(place) as partial:
+            shutil.copyfile(copy, partial)
+
+
+def _write_weights(explainer: Explainer, folder: Path, earlier: Path | None) -> Path:
+    """The new file, which has the permissions of the `earlier` one."""
+    unnamed = folder / ".explainer.next"
+    with replacing(unnamed, like=earlier) as partial:
         explainer.save(partial)
-    with replacing(pending := folder / f".{INDEX}.next", like=folder / INDEX) as partial:
-        partial.write_text(text, "utf-8")
-    yield lambda: pending.replace(folder / INDEX)
-    for path in set(folder.glob(f"explainer-{'[0-9a-f]' * 8}.safetensors")) - {folder / weights}:
-        path.unlink()
+    weights = folder / _weights_name(unnamed)
+    unnamed.replace(weights)
+    return weights
+
+
+def _weights_name(path: Path) -> str:
+    """A name from the contents, which tells what a killed save left from a user's own explainer."""
+    return f"explainer-{file_digest(path)[:8]}.safetensors"
+
+
+def _photo_rows(photos: PhotoSet) -> list[dict[str, Any]]:
+    rows = []
+    for copy, name, label in zip(photos.copies, photos.names, photos.labels.tolist(), strict=True):
+        rows.append({"copy": copy.name, "name": name, "label": label})
+    return rows
 
 
 def _check_rebuilds(explainer: Explainer, backbone: str, options: dict[str, Any]) -> None:
@@ -85,51 +155,65 @@ def _check_rebuilds(explainer: Explainer, backbone: str, options: dict[str, Any]
         )
 
 
-def _configuration(backbone: str) -> str | Path:
-    from huggingface_hub import hf_hub_download
-
+def _new_config(folder: Path, backbone: str) -> dict[str, bytes]:
+    """The backbone's configuration by its name in the folder, if it is needed and not yet there."""
+    if not backbone.startswith(ELSEWHERE):  # timm knows the others by their names
+        return {}
     kind, _, place = backbone.partition(":")
     if kind == "local-dir":
-        return Path(place, "config.json")
-    repository, _, revision = place.partition("@")
-    return hf_hub_download(repository, "config.json", revision=revision or None)
+        source = Path(place, "config.json")
+    else:
+        from huggingface_hub import hf_hub_download
+
+        repository, _, revision = place.partition("@")
+        source = Path(hf_hub_download(repository, "config.json", revision=revision or None))
+    content = source.read_bytes()
+    if (folder / CONFIG).is_file() and (folder / CONFIG).read_bytes() == content:
+        return {}
+    return {CONFIG: content}
 
 
 def load(
     output: str | os.PathLike, device: torch.device | str = "cpu", *, progress: bool = True
 ) -> Explainer:
-    """Its `net` is the model. This needs neither the original photos nor any download."""
+    """The saved explainer, whose `net` is the model. It needs no original photo, or download."""
     folder = Path(output).expanduser().resolve()
-    index = _index(folder)
-    copies, names, labels = ([row[k] for row in index["photos"]] for k in ("copy", "name", "label"))
-    paths, classes = [folder / COPIES / name for name in copies], index["class_names"]
-    if missing := [path for path in paths if not path.is_file()]:
-        raise FileNotFoundError(f"{missing[0]} is missing; keep {COPIES} beside {INDEX}")
-    kept = index["backbone"].startswith(ELSEWHERE) and (folder / ARCHITECTURE).is_dir()
-    backbone = f"local-dir:{folder / ARCHITECTURE}" if kept else index["backbone"]
-    net = AlphaNet.from_timm(backbone, len(classes), **index["options"] | {"pretrained": False})
-    photos = PhotoSet(paths, names, labels, classes, index["size"])
-    return Explainer.load(folder / index["explainer"], net.to(device), photos, progress=progress)
-
-
-def _index(folder: Path) -> dict[str, Any]:
-    path = folder / INDEX
-    if not path.is_file():
-        raise FileNotFoundError(
-            f"{folder} has no {INDEX}; name the folder that a model was saved to"
-        )
+    index = read_index(folder)
+    photos = _saved_photos(folder, index)
+    net = _untrained_net(folder, index).to(device)
+    weights = folder / index["explainer"]
     try:
-        index = json.loads(path.read_bytes())
-        kind, version = index["format"], float(index["version"])
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is damaged on line {error.lineno}: {error.msg}") from None
-    except (ValueError, KeyError, TypeError):
-        kind = None
-    if kind != FORMAT or (version == VERSION and not index.keys() >= FIELDS):
-        raise ValueError(f"{path} is damaged, or was not written by orderless; use another folder")
-    if version != VERSION:
-        raise ValueError(
-            f"{path} has format version {version:g}, but this orderless reads version {VERSION}. "
-            "Upgrade orderless to open newer files."
-        )
-    return index
+        return Explainer.load(weights, net, photos, progress=progress)
+    except ValueError as error:
+        if str(weights) in str(error):
+            raise
+        raise ValueError(f"{folder / INDEX} does not describe {weights.name}: {error}") from error
+
+
+def _saved_photos(folder: Path, index: dict[str, Any]) -> PhotoSet:
+    copies = []
+    for row in index["photos"]:
+        copy = folder / COPIES / row["copy"]
+        if not copy.is_file():
+            raise FileNotFoundError(f"{copy} is missing; keep {COPIES} beside {INDEX}")
+        check_copy(copy)
+        copies.append(copy)
+    names = [row["name"] for row in index["photos"]]
+    labels = [row["label"] for row in index["photos"]]
+    reading = Reading(index.get("white", FULL_RANGE), index["version"])
+    return PhotoSet(copies, names, labels, index["class_names"], index["size"], reading)
+
+
+def _untrained_net(folder: Path, index: dict[str, Any]) -> AlphaNet:
+    backbone = index["backbone"]
+    sources = str(folder / INDEX)
+    config = folder / CONFIG
+    # Only a version 1 folder may lack its configuration, and have to look for it elsewhere.
+    if backbone.startswith(ELSEWHERE) and (config.exists() or index["version"] > 1):
+        backbone = f"local-dir:{config.parent}"
+        sources += f" and {config}"
+    options = index["options"] | {"pretrained": False}
+    try:
+        return AlphaNet.from_timm(backbone, len(index["class_names"]), **options)
+    except Exception as error:  # damaged arguments can raise anything in timm
+        raise ValueError(f"no net can be built from {sources}: {error}") from error

@@ -1,8 +1,11 @@
 """What `examine` found, as tables and as an output folder."""
 
 import csv
+import io
 import json
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orderless.atomic import scratch_folder
-from orderless.folder.bundle import saving
+from orderless.folder.bundle import check_room, write_folder
+from orderless.folder.ownership import FIGURES, RESULTS, SUMMARY
 from orderless.folder.reading import PhotoSet
 from orderless.folder.survey import Survey
 from orderless.influence import Cues, Explainer
@@ -35,10 +38,9 @@ COLUMNS = {
     "left_out": ("file", "why it is left out"),
     "labelled": ("file", "taken for", "probability", "unfamiliar"),
 }
-FIGURES = ("alpha", "confusion", "mistakes", "suspects")
-LATER = ("report.html", *(f"your_images_{name}.png" for name in FIGURES))  # by the notebook
 SUSPECT = 0.5  # the margin from which a label is suspect
-FORMULA = r"[=+\-@\t\r]"
+# What a spreadsheet would run. Apostrophes before it count, so that adding one can be undone.
+FORMULA = r"'*[=+\-@\t\r]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,7 @@ class Findings:
     duplicates: list[Duplicate]
     doubted: list[Suspect]  # every photo whose label is not the likeliest
     unlabelled: PhotoSet | None
+    labels: Path | None = None  # the table that gave the classes
 
     @cached_property
     def probabilities(self) -> Tensor:
@@ -127,20 +130,25 @@ class Findings:
             for name, own in rows.items()
         }
 
-    def save(self) -> None:
-        """Write the model and the tables. Whenever this is stopped, the folder holds one run's."""
-        with scratch_folder(self.output) as scratch:
-            for table, rows in self.tables.items():
-                _write(scratch / f"{table}.csv", COLUMNS[table], rows)
-            (scratch / "summary.json").write_text(json.dumps({"version": 1, **self.summary}))
-            moves = [(path, self.output / path.name) for path in scratch.iterdir()]
-            with saving(self.explainer, self.output, self.backbone, self.options) as switch:
-                for file in (*LATER, "summary.json", *(f"{table}.csv" for table in COLUMNS)):
-                    (self.output / file).unlink(missing_ok=True)
-                switch()
-                for written, place in moves:
-                    written.replace(place)
-        self.survey.prune(*([] if self.unlabelled is None else [self.unlabelled]))
+    def save(self, figures: str | os.PathLike | None = None) -> None:
+        """Write the model and the tables. Whenever this is stopped, the folder holds one run's.
+
+        Args:
+            figures: a folder with the notebook's figures, to be saved with them.
+        """
+        check_results(self.output, self.backbone, self.labels, self.unlabelled is not None)
+        results = {SUMMARY: json.dumps({"version": 1, **self.summary}).encode()}
+        for table, rows in self.tables.items():
+            results[f"{table}.csv"] = _table_bytes(COLUMNS[table], rows)
+        for name in FIGURES:
+            if figures is not None and Path(figures, name).exists():
+                results[name] = Path(figures, name).read_bytes()
+        outdated = [name for name in RESULTS if not _same_file(self.output / name, self.labels)]
+        write_folder(self.explainer, self.output, self.backbone, self.options, results, outdated)
+        if self.unlabelled is None:
+            self.survey.prune()
+        else:
+            self.survey.prune(self.unlabelled)
 
     def _named(self, item: Item) -> tuple[str, str]:
         photos = getattr(self.survey, item.split)
@@ -175,25 +183,54 @@ class Findings:
         return rows
 
 
-def _write(path: Path, columns: tuple[str, ...], rows: list[dict[str, Any]]) -> None:
-    """For spreadsheets, which must not take a file's name for a formula."""
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(columns)
-        for row in rows:
-            writer.writerow(
-                f"'{v}" if isinstance(v, str) and re.match(FORMULA, v) else v for v in row.values()
+def check_results(output: Path, backbone: str, labels: Path | None, labelling: bool) -> None:
+    """Raise an error if `Findings.save` would replace the `labels`, or a file that is not ours."""
+    names = [SUMMARY, *(f"{table}.csv" for table in COLUMNS)]
+    if not labelling:
+        names.remove("labelled.csv")
+    for name in names:
+        if _same_file(output / name, labels):
+            raise FileExistsError(
+                f"this run would replace its own table of labels, {output / name}. Rename the "
+                "table, or choose another output folder."
             )
+    check_room(output, backbone, names)
+
+
+def _same_file(path: Path, other: Path | None) -> bool:
+    return other is not None and other.exists() and path.exists() and path.samefile(other)
+
+
+def _table_bytes(columns: tuple[str, ...], rows: list[dict[str, Any]]) -> bytes:
+    """A CSV file, with the mark by which spreadsheets know UTF-8."""
+    lines = [_line(columns)]
+    for row in rows:
+        lines.append(_line(row.values()))
+    return "".join(lines).encode("utf-8-sig")
+
+
+def _line(values: Iterable[Any]) -> str:
+    """One row of a CSV file, in which a spreadsheet takes no name for a formula."""
+    cells = []
+    for value in values:
+        if isinstance(value, str) and re.match(FORMULA, value):
+            value = f"'{value}"
+        cells.append(value)
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)  # it quotes a carriage return only if its lines end with one
+    return text.getvalue().removesuffix("\r\n") + "\n"
 
 
 def earlier_cues(output: Path) -> dict[int, str]:
     """The file in which an earlier run here first saw each cue."""
-    if not (path := output / "cues.csv").exists():
+    path = output / "cues.csv"
+    if not path.exists():
         return {}
+    files = {}
     try:
-        rows = csv.DictReader(path.read_text("utf-8-sig").splitlines(True))
-        return {
-            int(row["cue"]): re.sub(f"^'(?={FORMULA})", "", row["first seen in"]) for row in rows
-        }
-    except (KeyError, TypeError, ValueError):
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            for row in csv.DictReader(file):
+                files[int(row["cue"])] = re.sub(f"^'(?={FORMULA})", "", row["first seen in"])
+    except (KeyError, TypeError, ValueError, csv.Error):
         raise ValueError(f"{path} is not as a report wrote it; delete it to go on") from None
+    return files

@@ -1,6 +1,5 @@
 """Read a folder of photos into a training set and a test set that share no picture."""
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -12,13 +11,22 @@ from typing import NamedTuple
 
 import torch
 
-from orderless.atomic import replacing
 from orderless.bars import bar
+from orderless.folder.copies import COPIES, prune_copies, write_copy
 from orderless.folder.labels import labelled_entries
 from orderless.folder.layout import LAYOUT, SPLITS, Entry, entries, is_photo
-from orderless.folder.reading import SHORTEST_SIDE, PhotoSet, UnreadableError, small_copy
+from orderless.folder.ownership import check_folder
+from orderless.folder.reading import (
+    SHORTEST_SIDE,
+    PhotoSet,
+    Reading,
+    UnreadableError,
+    brightest,
+    small_copy,
+    warn_if_clipped,
+    white_for,
+)
 
-COPIES = "small_copies"
 TEST_SHARE, FEWEST_TO_TRAIN = 0.25, 2
 
 
@@ -30,9 +38,10 @@ class Survey(NamedTuple):
 
     def prune(self, *others: PhotoSet) -> None:
         """Delete the small copies of earlier surveys, which a model saved from them would need."""
-        used = {copy for each in (self.train, self.test, *others) for copy in each.copies}
-        for path in set(self.train.copies[0].parent.glob("[0-9a-f]" * 32 + ".png")) - used:
-            path.unlink()
+        used: set[Path] = set()
+        for photos in (self.train, self.test, *others):
+            used.update(photos.copies)
+        prune_copies(self.train.copies[0].parent, used)
 
 
 def survey(
@@ -55,9 +64,14 @@ def survey(
         labelled = [each for each in every if each.label is not None]
     else:
         labelled, left_out = labelled_entries(source, Path(labels).expanduser().resolve())
+    peaks = _peaks(labelled, progress)
+    reading = Reading(white_for(max(peaks.values())) if peaks else None)
     alike: dict[Path, list[Entry]] = {}
-    for entry, copy in _read(labelled, copies, size, left_out, progress):
+    for entry, copy in _read(labelled, copies, size, reading, left_out, progress):
         alike.setdefault(copy, []).append(entry)
+    for copy, files in alike.items():
+        if len(files) > 1:
+            alike[copy] = _without_faint(files, peaks, left_out)
     kept = dict(_distinct(alike, left_out))
 
     own_split = any(each.held_out for each in labelled)
@@ -68,44 +82,77 @@ def survey(
     held_out = {c for c, each in kept.items() if each.held_out} if own_split else _quarter(kept)
 
     def side(test: bool) -> PhotoSet:
-        own = {copy: each for copy, each in kept.items() if (copy in held_out) == test}
-        numbers = [class_names.index(str(each.label)) for each in own.values()]
-        return PhotoSet([*own], [each.name for each in own.values()], numbers, class_names, size)
+        paths = [copy for copy in kept if (copy in held_out) == test]
+        names = [kept[copy].name for copy in paths]
+        numbers = [class_names.index(str(kept[copy].label)) for copy in paths]
+        return PhotoSet(paths, names, numbers, class_names, size, reading)
 
     return Survey(side(False), side(True), dict(sorted(left_out.items())), own_split)
 
 
-def unlabelled_photos(
-    folder: str | os.PathLike, output: str | os.PathLike, size: int, progress: bool
-) -> tuple[PhotoSet, dict[str, str]]:
-    """Every readable photo under a folder, with the label 0, and why each other file is not."""
-    (source, copies), unread = _places(folder, output, size), dict[str, str]()
-    read = dict(_read(entries(source, splits=False), copies, size, unread, progress))
-    if not read:
+def unlabelled_files(
+    folder: str | os.PathLike, output: str | os.PathLike, size: int
+) -> tuple[Path, list[Entry]]:
+    """A folder of photos to label, and its files. None is read yet."""
+    source, _ = _places(folder, output, size)
+    files = entries(source, splits=False)
+    if not files:
         raise ValueError(f"{source} has no readable photo to label")
-    photos = PhotoSet([*read.values()], [each.name for each in read], [0] * len(read), [], size)
+    return source, files
+
+
+def unlabelled_photos(
+    source: Path, files: list[Entry], like: PhotoSet, progress: bool
+) -> tuple[PhotoSet, dict[str, str]]:
+    """The readable files, read as `like` was and with the label 0, and why the others are not."""
+    unread: dict[str, str] = {}
+    folder = like.copies[0].parent
+    copies = dict(_read(files, folder, like.size, like.reading, unread, progress))
+    if not copies:
+        raise ValueError(f"{source} has no readable photo to label")
+    for entry in copies:
+        warn_if_clipped(entry.path, like.reading)
+    names = [entry.name for entry in copies]
+    photos = PhotoSet(list(copies.values()), names, [0] * len(names), [], like.size, like.reading)
     return photos, {f"{source.name}/{name}": why for name, why in unread.items()}
 
 
 def _places(folder: str | os.PathLike, output: str | os.PathLike, size: int) -> tuple[Path, Path]:
+    """The folder of photos, and that of their copies."""
     if type(size) is not int or size < SHORTEST_SIDE:
         raise ValueError(
             f"size={size!r} must be a whole number of pixels, at least {SHORTEST_SIDE}"
         )
-    source, copies = (
-        Path(folder).expanduser().resolve(),
-        Path(output).expanduser().resolve() / COPIES,
-    )
+    source = Path(folder).expanduser().resolve()
+    copies = Path(output).expanduser().resolve() / COPIES
     if copies.is_relative_to(source) or source.is_relative_to(copies):
         raise ValueError(f"output={str(output)!r} would write among the photos; choose another")
+    check_folder(copies)
     return source, copies
 
 
-def _read(
-    files: list[Entry], copies: Path, size: int, left_out: dict[str, str], progress: bool
-) -> Iterator[tuple[Entry, Path]]:
+def _peaks(files: list[Entry], progress: bool) -> dict[Entry, int]:
+    """The highest value in each 16-bit file."""
+    peaks = {}
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        results = threads.map(partial(_copied, folder=copies, size=size), files)
+        values = threads.map(brightest, [entry.path for entry in files])
+        for entry, value in zip(bar(files, "Measuring photos", progress), values, strict=True):
+            if value is not None:
+                peaks[entry] = value
+    return peaks
+
+
+def _read(
+    files: list[Entry],
+    copies: Path,
+    size: int,
+    reading: Reading,
+    left_out: dict[str, str],
+    progress: bool,
+) -> Iterator[tuple[Entry, Path]]:
+    """Each readable file with its copy. The others are added to `left_out`."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        results = threads.map(partial(_copied, folder=copies, size=size, reading=reading), files)
         for entry, result in zip(bar(files, "Reading photos", progress), results, strict=True):
             if isinstance(result, Path):
                 yield entry, result
@@ -113,16 +160,34 @@ def _read(
                 left_out[entry.name] = result
 
 
-def _copied(entry: Entry, folder: Path, size: int) -> Path | str:
-    """The copy, or why there is none. It is named by its pixels, so it cannot be stale."""
+def _copied(entry: Entry, folder: Path, size: int, reading: Reading) -> Path | str:
+    """The copy, or why there is none."""
     try:
-        photo = small_copy(entry.path, size)
+        photo = small_copy(entry.path, size, reading)
     except UnreadableError as error:
         return f"unreadable: {error.reason}"
-    digest = hashlib.sha256(f"{photo.size}".encode() + photo.tobytes()).hexdigest()
-    with replacing(path := folder / f"{digest[:32]}.png") as temporary:
-        photo.save(temporary, "png", compress_level=1)
-    return path
+    return write_copy(photo, folder)
+
+
+def _without_faint(
+    files: list[Entry], peaks: dict[Entry, int], left_out: dict[str, str]
+) -> list[Entry]:
+    """Of files with the same 8-bit copy, those that are one picture at their own depth too."""
+    from orderless.folder.decoding import fine_digest
+
+    first, *others = sorted(files, key=lambda each: each.held_out)
+    reason = f"too faint: it differs from {first.name} by too little to show on the folder's scale"
+    if peaks:
+        widest = max(peaks, key=peaks.__getitem__)
+        reason += f", where {widest.name} reaches {peaks[widest]}"
+    digest = fine_digest(first.path)
+    same = [first]
+    for other in others:
+        if fine_digest(other.path) == digest:
+            same.append(other)
+        else:
+            left_out[other.name] = reason
+    return same
 
 
 def _distinct(

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from orderless.alpha import AlphaNet
-from orderless.folder.findings import Findings, earlier_cues
+from orderless.folder.findings import Findings, check_results, earlier_cues
 from orderless.folder.reading import PhotoSet
-from orderless.folder.survey import survey, unlabelled_photos
+from orderless.folder.survey import survey, unlabelled_files, unlabelled_photos
 from orderless.influence import Cues, Explainer, describe_all, fit_dual
 from orderless.influence.audit import held_out_logits, near_duplicates, wrong_labels
 
@@ -47,14 +47,20 @@ def examine(
         ignore: numbers of cues from an earlier run on the same photos, to be blind to.
         tune: fine-tunes a net on the training photos.
     """
-    numbers, place = _cue_numbers(ignore), Path(output).expanduser().resolve()
+    numbers = _cue_numbers(ignore)
+    place = Path(output).expanduser().resolve()
+    table = None if labels is None else Path(labels).expanduser().resolve()
+    check_results(place, backbone, table, labelling=unlabelled is not None)
+    to_label = None if unlabelled is None else unlabelled_files(unlabelled, place, size)
     earlier = earlier_cues(place) if numbers else {}
     options: dict[str, Any] = {"dim": 8192, "learn": tune is not None}
     trial_net = AlphaNet.from_timm(backbone, 2, **options).eval().to(device)
-    new, unread = (
-        (None, {}) if unlabelled is None else unlabelled_photos(unlabelled, place, size, progress)
-    )
+
     found = survey(folder, place, size, labels=labels, progress=progress)
+    new_photos = None
+    if to_label is not None:
+        new_photos, unread = unlabelled_photos(*to_label, found.train, progress)
+        found = found._replace(left_out=found.left_out | unread)
 
     trial_labels, trials, l2s = _try_alphas(trial_net, found.train, progress)
     alpha = min(ALPHAS, key=lambda each: float(F.cross_entropy(trials[each], trial_labels)))
@@ -72,15 +78,13 @@ def examine(
         _check_cues(numbers, cues, earlier)
         explainer = explainer.without(*(cues[number] for number in numbers))
 
-    test, judge = (
-        explainer.describe(found.test, labelled=True),
-        explainer if tune is None else frozen,
-    )
+    test = explainer.describe(found.test, labelled=True)
+    judge = explainer if tune is None else frozen
     # Fine-tuning learns wrong labels by heart, so the frozen backbone judges them.
     suspects = wrong_labels(judge, test if tune is None else found.test, cutoff=0)
     return Findings(
         output=place,
-        survey=found._replace(left_out=found.left_out | unread),
+        survey=found,
         backbone=backbone,
         options=options,
         alpha=alpha,
@@ -93,7 +97,8 @@ def examine(
         ignored=numbers,
         duplicates=near_duplicates(explainer, found.test),
         doubted=suspects,
-        unlabelled=new,
+        unlabelled=new_photos,
+        labels=table,
     )
 
 
