@@ -24,7 +24,11 @@ TEXTS = ("folder", "output", "labels", "unlabelled", "ignore", "backbone")
 PAGE_SETTINGS = {
     "TagRemovePreprocessor": {"remove_cell_tags": ["not-in-report"]},
     "ClearMetadataPreprocessor": {"enabled": True},
-    "TemplateExporter": {"exclude_input": True, "exclude_output_prompt": True},
+    "TemplateExporter": {
+        "exclude_input": True,
+        "exclude_input_prompt": True,
+        "exclude_output_prompt": True,
+    },
     "HTMLExporter": {"mathjax_url": "", "require_js_url": ""},  # the page needs no network
 }
 
