@@ -32,6 +32,7 @@ threads = 1  # per run
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -42,18 +43,22 @@ from cleanlab.filter import find_label_issues
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torch.testing import assert_close
+from torch.utils.data import TensorDataset
 from torchvision.transforms import Normalize
+from torchvision.transforms.functional import resize
 
 from orderless import AlphaNet, Explainer
 from orderless.alpha import TimmBackbone
 from orderless.influence import (
     Cue,
+    describe_all,
     fit_dual,
     held_out_logits,
     near_duplicates,
     unfamiliar,
     wrong_labels,
 )
+from orderless.lab.data.cifair import load_judged
 from orderless.lab.data.copies import CHANGES, altered
 from orderless.lab.data.planted import Planted, other_classes, share_of_class
 from orderless.lab.data.tasks import Task, spaced
@@ -341,31 +346,41 @@ show_figure(study, real_figure, "shortcuts_real", f"{credits} {FOOTER}", photo=T
 #
 # ## Near-duplicates
 #
-# A copy of a training photo in the test set flatters the score. `near_duplicates` shortlists pairs
-# by their thumbnails, aligns each pair, and correlates their edges. That needs no descriptor, so it
-# works alike for every model. We copy every fourth training photo in one of three ways, and count
-# the other photos that it flags, real duplicates among them.
+# A copy of a training photo in the test set flatters the score. `near_duplicates` looks up each
+# photo's coarse pattern in an index that holds every photo in its eight orientations. It aligns
+# each likely pair, and correlates their edges. Two photos from a fixed camera correlate well too,
+# so they must also agree in every small patch. None of that needs a descriptor, so it works alike
+# for every model. We copy every fourth training photo in one of five ways, and count the other
+# photos that it flags, real duplicates among them.
 
 
 # %%
+def any_explainer(photos: Any, classes: int) -> Explainer:
+    """The cheapest that holds these photos."""
+    net = AlphaNet(nn.AdaptiveAvgPool2d(2), 3, classes, alpha=None)
+    return Explainer.fit(net, photos, l2=1, progress=False)
+
+
 def find_copies(run: Run, job: Job) -> list[Row]:
     photos = run.task.load()[0]
-    tiny = AlphaNet(nn.AdaptiveAvgPool2d(2), 3, len(photos.class_names), alpha=None)
-    own, originals = Explainer.fit(tiny, photos, l2=1, progress=False), range(0, len(photos), 4)
-    changes = [[*CHANGES][number % 3] for number in range(len(originals))]
+    originals = range(0, len(photos), 4)
+    changes = list(islice(cycle(CHANGES), len(originals)))
     copies = [
-        altered(photos[k][0], change, k) for k, change in zip(originals, changes, strict=True)
+        altered(photos[index][0], change, seed=index)
+        for index, change in zip(originals, changes, strict=True)
     ]
-    pairs = {(each.first, each.second) for each in near_duplicates(own, copies)}
-    true = [(("train", k), ("test", number)) for number, k in enumerate(originals)]
-    others = {item for pair in pairs - {*true} for item in pair if item.split == "train"}
-    rows = [
-        {"what": change, "flagged": pair in pairs}
-        for change, pair in zip(changes, true, strict=True)
-    ]
-    return rows + [
-        {"what": "other photos", "flagged": ("train", k) in others} for k in range(len(photos))
-    ]
+    found = near_duplicates(any_explainer(photos, len(photos.class_names)), copies)
+    pairs = {(each.first, each.second) for each in found}
+
+    rows = []
+    for number, change in enumerate(changes):
+        planted_pair = ("train", originals[number]), ("test", number)
+        rows.append({"what": change, "flagged": planted_pair in pairs})
+        pairs.discard(planted_pair)
+    others = {item for pair in pairs for item in pair}
+    for index in range(len(photos)):
+        rows.append({"what": "other photos", "flagged": ("train", index) in others})
+    return rows
 
 
 COPIED = [BIRDS, Task("aircraft-20", 224, (25, 25)), Task("scenes", 224, (30, 30))]
@@ -380,6 +395,71 @@ flagged = (
 )
 say("; ".join(f"*{name}* {how}" for name, how in CHANGES.items()) + ". Flagged, in percent:")
 show_table(study, flagged.rename_axis(index=None, columns=None), "shortcuts_duplicates")
+
+# %% [markdown]
+# Those copies are of our own making. Barz and Denzler's ciFAIR lists real ones: test photos of
+# CIFAR-10 that people judged to be the same shot as a training photo, or only very similar. None of
+# our thresholds was chosen on that list. People saw only the pairs that a model proposed, so the
+# unlisted photos hold some true copies as well.
+
+
+# %%
+def find_real_copies(run: Run, job: Job) -> list[Row]:
+    train, test, judged = load_judged(run.task.data)
+    found = near_duplicates(any_explainer(train, 10), test)
+    across = {
+        (each.first.number, each.second.number)
+        for each in found
+        if each.first.split != each.second.split
+    }
+    leaked = {test_number for _, test_number in across}
+    same_shots = judged[judged.same_shot]
+    pairs = zip(same_shots.train, same_shots.test, strict=True)
+    unlisted = set(range(len(test))) - set(judged.test)
+    flags = {
+        "same shot: the listed pair": [pair in across for pair in pairs],
+        "same shot: with any training photo": [number in leaked for number in same_shots.test],
+        "very similar": [number in leaked for number in judged.test[~judged.same_shot]],
+        "unlisted": [number in leaked for number in unlisted],
+    }
+    return [{"test photos": kind, "flagged": sum(f), "of": len(f)} for kind, f in flags.items()]
+
+
+SMALL = Task(study.pick(quick="mnist-sample", standard="cifar-10", paper="cifar-10"), 32)
+real_copies = measured("cifair", [Run("any", "none", SMALL)], find_real_copies)
+found_in_cifair = real_copies.set_index("test photos")[["flagged", "of"]]
+found_in_cifair["percent"] = (100 * found_in_cifair.flagged / found_in_cifair.of).round(2)
+show_table(study, found_in_cifair, "shortcuts_cifair")
+
+# %% [markdown]
+# The search should cost less than running a backbone over the same photos. For 100,000 of them we
+# take CIFAR-10's training photos and their negatives. Describing costs the same for each photo, so
+# we time a ResNet-18 on a hundredth of them, at its usual 224 pixels and at the photos' own 32.
+
+
+# %%
+def time_search(run: Run, job: Job) -> list[Row]:
+    images, labels = load_judged(run.task.data).train.tensors
+    net = AlphaNet.from_timm(RESNET, 10, dim=8192).eval().to(job.device)
+    rows = []
+    for count in (len(images) // 10, len(images)):
+        photos = TensorDataset(
+            torch.cat([images[:count], 1 - images[:count]]), labels[:count].repeat(2)
+        )
+        search = partial(near_duplicates, any_explainer(photos, 10))
+        row = {"photos": len(photos), "search": milliseconds(search, job.device) / 1000}
+        for side in (224, 32):
+            some = [(resize(photos[k][0], side), 0) for k in range(0, len(photos), 100)]
+            describe = partial(describe_all, net.descriptors, some, device=job.device)
+            seconds_each = milliseconds(describe, job.device) / 1000 / len(some)
+            row[f"describing at {side}"] = seconds_each * len(photos)
+        rows.append(row)
+    return rows
+
+
+search_times = measured("search", [Run("any", RESNET, SMALL)], time_search).set_index("photos")
+search_seconds = search_times.filter(regex="search|describing").round().astype(int)
+show_table(study, search_seconds.rename_axis(columns="seconds"), "shortcuts_search")
 
 # %% [markdown]
 # ## Wrong labels
@@ -455,8 +535,9 @@ show_table(
 # ## Unfamiliar photos
 #
 # A classifier names a bird for anything. `unfamiliar` takes a descriptor's cosine with the closest
-# training one, and flags it below what 99% of the training photos reach. An explanation of such a
-# photo says so. The AUROC is the chance that another photo scores below a test bird.
+# training one, and flags it below what 99% of the training photos reach, their copies aside. An
+# explanation of such a photo says so. The AUROC is the chance that another photo scores below a
+# test bird.
 
 # %%
 STRANGERS = study.pick(

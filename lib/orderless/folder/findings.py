@@ -58,6 +58,7 @@ class Findings:
     cues: Cues  # of the model before any is ignored, so that their numbers stay
     ignored: list[int]
     duplicates: list[Duplicate]
+    counted: Tensor  # the test photos in the score: those that copy no training or earlier photo
     doubted: list[Suspect]  # every photo whose label is not the likeliest
     unlabelled: PhotoSet | None
     labels: Path | None = None  # the table that gave the classes
@@ -66,17 +67,6 @@ class Findings:
     def probabilities(self) -> Tensor:
         """(test photos, classes)."""
         return self._probabilities(self.test)
-
-    @cached_property
-    def counted(self) -> Tensor:
-        """The test photos in the held-out score: those that copy no training or earlier photo."""
-        counted = torch.ones(len(self.survey.test), dtype=torch.bool)
-        counted[[each.second.number for each in self.duplicates if each.second.split == "test"]] = (
-            False
-        )
-        if not counted.any():
-            raise ValueError("every test photo is a near-duplicate of a training photo; add others")
-        return counted
 
     @property
     def suspects(self) -> list[Suspect]:

@@ -14,7 +14,7 @@ import torch
 from orderless.bars import bar
 from orderless.folder.copies import COPIES, prune_copies, write_copy
 from orderless.folder.labels import labelled_entries
-from orderless.folder.layout import LAYOUT, SPLITS, Entry, entries, is_photo
+from orderless.folder.layout import LAYOUT, Entry, entries, is_photo
 from orderless.folder.ownership import check_folder
 from orderless.folder.reading import (
     SHORTEST_SIDE,
@@ -26,8 +26,7 @@ from orderless.folder.reading import (
     warn_if_clipped,
     white_for,
 )
-
-TEST_SHARE, FEWEST_TO_TRAIN = 0.25, 2
+from orderless.folder.splitting import FEWEST_TO_TRAIN, held_out_quarter
 
 
 class Survey(NamedTuple):
@@ -79,7 +78,10 @@ def survey(
     photos = [each for each in labelled if is_photo(each.name)]
     class_names = sorted({str(each.label) for each in chain(photos, *alike.values())})
     _check_classes(source, class_names, [*kept.values()], own_split, left_out)
-    held_out = {c for c, each in kept.items() if each.held_out} if own_split else _quarter(kept)
+    if own_split:
+        held_out = {copy for copy, entry in kept.items() if entry.held_out}
+    else:
+        held_out = held_out_quarter({copy: str(kept[copy].label) for copy in kept}, progress)
 
     def side(test: bool) -> PhotoSet:
         paths = [copy for copy in kept if (copy in held_out) == test]
@@ -214,8 +216,6 @@ def _check_classes(
     if len(names) < 2:
         found = f"only one class, {names[0]!r}" if names else "no class with a readable photo"
         raise ValueError(f"{folder} has {found}, but two are needed. {LAYOUT}{lost}")
-    if all(name.casefold() in SPLITS for name in names):
-        raise ValueError(f"{folder} has {' and '.join(names)}, but no classes in them. {LAYOUT}")
     counts = Counter(each.label for each in kept if not each.held_out)
     fewest = FEWEST_TO_TRAIN + (not own_split)
     if small := [f"{name!r} has {counts[name]}" for name in names if counts[name] < fewest]:
@@ -230,11 +230,3 @@ def _check_classes(
             f"no test photo is left in {folder}. Add some, or move the test folder out, and a "
             f"quarter of the training photos will be held out.{lost}"
         )
-
-
-def _quarter(kept: dict[Path, Entry]) -> set[Path]:
-    """By the copies' names, which are as good as random, and hardly move when a photo is added."""
-    by_class: dict[str | None, list[Path]] = {}
-    for copy in sorted(kept):
-        by_class.setdefault(kept[copy].label, []).append(copy)
-    return {c for own in by_class.values() for c in own[: max(1, round(TEST_SHARE * len(own)))]}

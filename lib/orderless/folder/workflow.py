@@ -17,7 +17,7 @@ from orderless.folder.findings import Findings, check_results, earlier_cues
 from orderless.folder.reading import PhotoSet
 from orderless.folder.survey import survey, unlabelled_files, unlabelled_photos
 from orderless.influence import Cues, Explainer, describe_all, fit_dual
-from orderless.influence.audit import held_out_logits, near_duplicates, wrong_labels
+from orderless.influence.audit import copies_in, held_out_logits, listed, wrong_labels
 
 BACKBONE = "convnext_tiny.fb_in22k"
 ALPHAS = (1.0, 1.5, 2.0, 2.5, 3.0)
@@ -62,12 +62,20 @@ def examine(
         new_photos, unread = unlabelled_photos(*to_label, found.train, progress)
         found = found._replace(left_out=found.left_out | unread)
 
-    trial_labels, trials, l2s = _try_alphas(trial_net, found.train, progress)
+    copies = copies_in(found.train, found.test, progress=progress)
+    train_groups, test_groups = copies.groups.split([len(found.train), len(found.test)])
+    counted = test_groups == torch.arange(len(found.train), len(copies.groups))
+    if not counted.any():
+        raise ValueError("every test photo is a near-duplicate of a training photo; add others")
+
+    distinct = _one_of_each(train_groups, found.train.labels)
+    trial_labels, trials, l2s = _try_alphas(trial_net, found.train, distinct, progress)
     alpha = min(ALPHAS, key=lambda each: float(F.cross_entropy(trials[each], trial_labels)))
     net = AlphaNet(
         trial_net.backbone, trial_net.channels, len(found.train.class_names), alpha=alpha, **options
     )
-    l2 = l2s[alpha] if len(found.train) > MANY_PHOTOS else None
+    # Cross-validating among copies would reward learning them by heart.
+    l2 = l2s[alpha] if len(found.train) > MANY_PHOTOS or not distinct.all() else None
     explainer = frozen = Explainer.fit(net.to(device), found.train, l2=l2, progress=progress)
     if tune is not None:
         explainer = Explainer.fit(
@@ -95,19 +103,29 @@ def examine(
         test=test,
         cues=cues,
         ignored=numbers,
-        duplicates=near_duplicates(explainer, found.test),
+        duplicates=listed(copies, len(found.train)),
+        counted=counted,
         doubted=suspects,
         unlabelled=new_photos,
         labels=table,
     )
 
 
+def _one_of_each(groups: Tensor, labels: Tensor) -> Tensor:
+    """(N,): whether each photo is the first of its class among its copies."""
+    firsts: dict[tuple[int, int], int] = {}
+    for index, key in enumerate(zip(groups.tolist(), labels.tolist(), strict=True)):
+        firsts.setdefault(key, index)
+    return torch.isin(torch.arange(len(labels)), torch.tensor(list(firsts.values())))
+
+
 def _try_alphas(
-    net: AlphaNet, photos: PhotoSet, progress: bool
+    net: AlphaNet, photos: PhotoSet, distinct: Tensor, progress: bool
 ) -> tuple[Tensor, dict[float, Tensor], dict[float, float]]:
-    """Some training photos' labels, and at each α their cross-validated logits and λ."""
+    """Some `distinct` photos' labels, and at each α their cross-validated logits and λ."""
     classes = range(len(photos.class_names))
     order = torch.randperm(len(photos), generator=torch.Generator().manual_seed(0))
+    order = order[distinct[order]]
     each = max(3, TRIAL_PHOTOS // len(classes))
     some = torch.cat([order[photos.labels[order] == label][:each] for label in classes])
 

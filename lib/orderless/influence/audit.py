@@ -1,21 +1,20 @@
 """Faults in a data set: near-duplicates, wrong labels, and photos unlike any that were learned."""
 
-from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from orderless.influence.duplicates.compare import CUTOFF, Pictures, Reader
+from orderless.influence.duplicates.search import Copies, find_copies
+from orderless.influence.model import working_on
 from orderless.influence.solver.dual import fit_dual, folds, solver_device
-from orderless.influence.training_set import THUMBNAIL, fingerprint
 
 if TYPE_CHECKING:
     from orderless.influence.explainer import Explainer
 
-CANDIDATES, ROUGHLY_ALIKE = 3, 0.75  # of each photo's closest thumbnails, those this alike
-SIDE, MOST_CROPPED = 40, 0.06  # photos are compared at that size, cut by up to that at each edge
 REFERENCE = 300  # training images that say how alike familiar photos are
 
 
@@ -43,67 +42,38 @@ class Familiarity(NamedTuple):
 
 
 def near_duplicates(
-    explainer: "Explainer", test_set: Any = None, *, cutoff: float = 0.92
+    explainer: "Explainer", test_set: Any = None, *, cutoff: float = CUTOFF
 ) -> list[Duplicate]:
-    """Resized, recompressed or slightly cropped copies, within and across splits; closest first.
+    """Pairs of photos that are one shot, within and across splits; the closest first.
 
     `likeness` is the correlation of two photos' edges once they are aligned, at most 1.
     """
     _check_share("cutoff", cutoff)
-    sets, prints = {"train": explainer.checked(explainer.train_set)}, [explainer.fingerprints]
-    if test_set is not None:
-        sets["test"] = test = explainer.checked(test_set, labelled=False)
-        prints.append(torch.stack([fingerprint(*test[k]) for k in range(len(test))]))
-    items = [Item(split, k) for split, own in sets.items() for k in range(len(own))]
-
-    @lru_cache(maxsize=4096)
-    def grey(number: int) -> Tensor:
-        image = sets[items[number].split][items[number].number][0].cpu().float().mean(0)
-        return F.interpolate(image[None, None], (2 * SIDE,) * 2, mode="bilinear", antialias=True)[
-            0, 0
-        ]
-
-    pairs = sorted({*_candidates(torch.cat(prints))})
-    found = [Duplicate(items[a], items[b], _likeness(grey(a), grey(b))) for a, b in pairs]
-    return sorted((d for d in found if d.likeness >= cutoff), key=lambda d: -d.likeness)
+    train = explainer.checked(explainer.train_set)
+    test: Any = [] if test_set is None else explainer.checked(test_set, labelled=False)
+    return listed(copies_in(train, test, cutoff), len(train))
 
 
-def _candidates(fingerprints: Tensor) -> Iterator[tuple[int, int]]:
-    thumbnails = fingerprints[:, 3:].view(len(fingerprints), -1, THUMBNAIL)
-    # Without each row's mean, or all skies above all grounds would be alike.
-    unit = F.normalize((thumbnails - thumbnails.mean(2, keepdim=True)).flatten(1))
-    for start in range(0, len(unit), 512):
-        alike = unit[start : start + 512] @ unit.T
-        alike.diagonal(start).fill_(-1)
-        top = alike.topk(min(CANDIDATES, len(unit)))
-        for row, column in (top.values >= ROUGHLY_ALIKE).nonzero().tolist():
-            a, b = start + row, int(top.indices[row, column])
-            yield min(a, b), max(a, b)
+def copies_in(train: Any, test: Any, cutoff: float = CUTOFF, progress: bool = False) -> Copies:
+    """Among two sets of (image, label), numbered through the training set and then the test set."""
+
+    def read(index: int) -> Tensor:
+        return train[index][0] if index < len(train) else test[index - len(train)][0]
+
+    return find_copies(read, len(train) + len(test), cutoff, progress)
 
 
-def _likeness(one: Tensor, other: Tensor) -> float:
-    def edges(images: Tensor) -> Tensor:
-        return F.normalize(
-            torch.cat([images.diff(dim=d).flatten(-2) for d in (-1, -2)], -1), dim=-1
-        )
+def listed(copies: Copies, training_photos: int) -> list[Duplicate]:
+    """The pairs that `copies_in` found, the closest first."""
 
-    views = _views()
-    middle = len(views) // 2
-    wanted, rows, columns = edges(views[middle] @ one @ views[middle].T), middle, middle
-    for _ in range(2):  # align the two sides in turn
-        rows = int((edges(views @ other @ views[columns].T) @ wanted).argmax())
-        best, columns = (edges(views[rows] @ other @ views.mT) @ wanted).max(0)  # type: ignore[assignment]
-    return float(best)
+    def item(index: int) -> Item:
+        if index < training_photos:
+            return Item("train", index)
+        return Item("test", index - training_photos)
 
-
-@cache
-def _views() -> Tensor:
-    """(views, SIDE, 2 SIDE): ways to sample one side, with each end moved in or out a little."""
-    moves = torch.linspace(0, 2 * MOST_CROPPED, 9, device="cpu")
-    starts, ends = torch.cartesian_prod(moves, 1 - moves).T[..., None]
-    at = starts + (ends - starts) * (torch.arange(SIDE, device="cpu") + 0.5) / SIDE
-    distance = 2 * SIDE * at[..., None] - (torch.arange(2 * SIDE, device="cpu") + 0.5)
-    return F.normalize((-((distance / 1.5) ** 2)).exp(), p=1, dim=2)
+    pairs = zip(copies.pairs.tolist(), copies.likeness.tolist(), strict=True)
+    found = [Duplicate(item(first), item(second), likeness) for (first, second), likeness in pairs]
+    return sorted(found, key=lambda duplicate: -duplicate.likeness)
 
 
 def wrong_labels(
@@ -111,15 +81,12 @@ def wrong_labels(
 ) -> list[Suspect]:
     """Photos for which another class is likelier than their label by `cutoff`; the worst first.
 
-    A training photo is judged by a last layer that was fitted without it.
+    A training photo is judged by a last layer that was fitted without it and its copies.
     """
     _check_share("cutoff", cutoff)
-    judged = {
-        "train": (
-            held_out_logits(explainer.descriptors, explainer.labels, explainer.l2),
-            explainer.labels,
-        )
-    }
+    groups = copies_in(explainer.checked(explainer.train_set), []).groups
+    held_out = held_out_logits(explainer.descriptors, explainer.labels, explainer.l2, groups)
+    judged = {"train": (held_out, explainer.labels)}
     if test_set is not None:
         z, labels = explainer.describe(test_set, labelled=True)
         logits = explainer.net.classifier(z).detach()
@@ -141,11 +108,20 @@ def wrong_labels(
     return sorted(found, key=lambda suspect: -suspect.margin)
 
 
-def held_out_logits(descriptors: Tensor, labels: Tensor, l2: float) -> Tensor:
-    """(N, classes), each from the fold that left it out. A class's only example gets zeros."""
+def held_out_logits(
+    descriptors: Tensor, labels: Tensor, l2: float, groups: Tensor | None = None
+) -> Tensor:
+    """(N, classes), each from the fold that left it out. A class's only example gets zeros.
+
+    Examples of one class with the same number in `groups` (N,) count as one, and share a fold.
+    """
     descriptors = descriptors.to(solver_device(descriptors.device))
     logits = descriptors.new_zeros(len(labels), int(labels.max()) + 1, dtype=torch.float64)
-    for held in folds(labels):
+    if groups is None:
+        groups = torch.arange(len(labels), device=labels.device)
+    units, unit_of = torch.stack([groups.to(labels), labels], 1).unique(dim=0, return_inverse=True)
+    for held_units in folds(units[:, 1]):
+        held = held_units[unit_of]
         logits[held] = fit_dual(descriptors[~held], labels[~held], l2=l2).logits(descriptors[held])
     return logits
 
@@ -158,13 +134,49 @@ def unfamiliar(explainer: "Explainer", data_set: Any, *, cutoff: float = 0.01) -
 
 def familiarity(z: Tensor, explainer: "Explainer", cutoff: float = 0.01) -> Familiarity:
     likeness = torch.cat([_cosines(rows, explainer.descriptors).amax(1) for rows in z.split(512)])
-    return Familiarity(likeness.cpu(), (likeness < explainer.usual_likeness.quantile(cutoff)).cpu())
+    likeness = likeness.cpu()
+    return Familiarity(likeness, explainer.usual_likeness.is_below(likeness, cutoff))
 
 
-def usual_likeness(descriptors: Tensor) -> Tensor:
-    """For evenly spaced training images, the cosine with the closest other one."""
-    some = descriptors[:: 1 + len(descriptors) // REFERENCE]
-    return _cosines(some, descriptors).topk(2).values[:, 1]
+class UsualLikeness:
+    """For evenly spaced training images, the cosine with the closest one that is not their copy."""
+
+    def __init__(self, descriptors: Tensor, read: Reader) -> None:
+        self._descriptors = descriptors
+        self._read = read
+        step = 1 + len(descriptors) // REFERENCE
+        self._references = torch.arange(0, len(descriptors), step, device="cpu")
+
+    def is_below(self, likeness: Tensor, share: float) -> Tensor:
+        """Whether each likeness is lower than all but `share` of these."""
+        below = likeness < self._with_copies.quantile(share)
+        if not below.any():  # leaving out copies only lowers the bar, and means reading images
+            return below
+        return likeness < self._without_copies.quantile(share)
+
+    @cached_property
+    def _with_copies(self) -> Tensor:
+        return self._cosines().amax(1)
+
+    @cached_property
+    def _without_copies(self) -> Tensor:
+        with working_on(torch.device("cpu")):
+            cosines, neighbours = self._cosines().sort(descending=True)
+            pictures = Pictures(self._read, len(self._descriptors))
+            ranks = torch.zeros_like(self._references)
+            rows = torch.arange(len(ranks))
+            last = len(self._descriptors) - 2
+            while len(rows):
+                pairs = torch.stack([self._references[rows], neighbours[rows, ranks[rows]]], 1)
+                rows = rows[pictures.are_copies(pairs) & (ranks[rows] < last)]
+                # Ever longer strides, to get past a burst of a thousand frames.
+                ranks[rows] = (ranks[rows] * 5 // 4 + 1).clamp(max=last)
+            return cosines[range(len(ranks)), ranks]
+
+    def _cosines(self) -> Tensor:
+        """(references, N), with the lowest value where an image meets itself."""
+        cosines = _cosines(self._descriptors[self._references], self._descriptors).cpu()
+        return cosines.scatter(1, self._references[:, None], -1)
 
 
 def _cosines(z: Tensor, known: Tensor) -> Tensor:

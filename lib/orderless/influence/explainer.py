@@ -24,10 +24,10 @@ from orderless.influence.fitting import explainable, fitted_fields, head_of
 from orderless.influence.geometry import Box
 from orderless.influence.matching import Match, strongest_match
 from orderless.influence.mending import Blinded, mended_fields, unblinded
-from orderless.influence.model import Regions, regions_of, working_on
+from orderless.influence.model import Regions, evaluating, regions_of, working_on
 from orderless.influence.reasons import Memory, Reason, find_reasons
 from orderless.influence.removal import LeaveOneOut, LeaveOneOutByClass
-from orderless.influence.samples import Normalize, file_names, name_in, restored
+from orderless.influence.samples import Normalize, class_numbers, file_names, name_in, restored
 from orderless.influence.solver.dual import check_l2, solver_device
 from orderless.influence.training_set import Checked, Example, checked_image, same_example
 from orderless.memory import Recent, TooLargeError
@@ -140,7 +140,7 @@ class Explainer:
             raise ValueError(f"top={top!r} must be a whole number, at least 0")
         if region is not None and order == "removal":
             raise ValueError('order="removal" is for whole images; leave out region')
-        with working_on(self.descriptors.device):
+        with working_on(self.descriptors.device), evaluating(self.net):
             test, logits = self._test_regions(image)
             chosen, rival, contrast = self._contrast(logits, target, versus)
             inside, part = None, test.descriptor
@@ -159,7 +159,7 @@ class Explainer:
 
         @torch.no_grad()
         def matches() -> list[Match]:
-            with working_on(self.descriptors.device):
+            with working_on(self.descriptors.device), evaluating(self.net):
                 ranking = specific if order == "specific" else influence
                 if order == "removal":
                     ranking = self._falls(test.descriptor, contrast)
@@ -181,7 +181,7 @@ class Explainer:
             recent = partial(self._recent.get, compute=self._example)
             memory = Memory(self.descriptors, self._mean, beta, eligible.to(part.device), recent)
             weights = torch.ones_like(evidence) if inside is None else inside
-            with working_on(self.descriptors.device):
+            with working_on(self.descriptors.device), evaluating(self.net):
                 return find_reasons(test, evidence, weights, sign, memory)
 
         return Explanation(
@@ -213,7 +213,7 @@ class Explainer:
         """(N,): the class decided for each image of a data set or a batch. Labels are optional."""
         like = self.net.classifier.weight
         options: dict[str, Any] = {"device": like.device, "workers": workers}
-        with working_on(like.device):
+        with working_on(like.device), evaluating(self.net):
             images = self.checked(data_set, labelled=False)
             return decided(describe_all(lambda x: self.net(x.to(like)), images, **options)).cpu()
 
@@ -222,7 +222,7 @@ class Explainer:
         if isinstance(data_set, Described):
             return data_set
         like, labels = self.descriptors, []
-        with working_on(like.device):
+        with working_on(like.device), evaluating(self.net):
             descriptors = describe_all(
                 lambda images: self.net.descriptors(images.to(like)),
                 self.checked(data_set, labelled=labelled),
@@ -232,15 +232,18 @@ class Explainer:
         return Described(descriptors, torch.tensor(labels, device="cpu"))
 
     def checked(self, data_set: Any, *, labelled: bool = True) -> Checked:
-        """A data set as (image, label), checked as this explainer's images are."""
-        return Checked(data_set, self.normalize is None, labelled)
+        """A data set as (image, label), checked and labelled as this explainer's images are."""
+        numbers = None
+        if labelled and data_set is not self.train_set:
+            numbers = class_numbers(data_set, self.train_set, self.class_names)
+        return Checked(data_set, self.normalize is None, labelled, numbers)
 
     @torch.no_grad()
     def removal(
         self, image: Tensor, *, target: Class | None = None, versus: Class | None = None
     ) -> Tensor:
         """(N,): an estimate of how far the score would fall, refitted without each image."""
-        with working_on(self.descriptors.device):
+        with working_on(self.descriptors.device), evaluating(self.net):
             test, logits = self._test_regions(image)
             contrast = self._contrast(logits, target, versus)[2]
             return self._falls(test.descriptor, contrast).to(logits)
@@ -270,7 +273,7 @@ class Explainer:
         if not -len(self.beta) <= index < len(self.beta):
             raise IndexError(f"index={index}, but there are {len(self.beta)} training images")
         index = operator.index(index) % len(self.beta)
-        with working_on(self.descriptors.device):
+        with working_on(self.descriptors.device), evaluating(self.net):
             test, logits = self._test_regions(image)
             beta = self.beta[index] @ self._contrast(logits, target, versus)[2]
             train = self._example(index).regions.terms
@@ -281,7 +284,7 @@ class Explainer:
         """What each class relies on across the training set, the likeliest shortcut first."""
         weight = self.net.classifier.weight
         by_class = torch.cat([-weight, weight]) if len(weight) == 1 else weight
-        with working_on(weight.device):
+        with working_on(weight.device), evaluating(self.net):
             return Cues(find_cues(self.labels, by_class, self._example, progress), self.class_names)
 
     @torch.no_grad()
@@ -289,7 +292,7 @@ class Explainer:
         """A new explainer that is blind to these cues, with its last layer refitted."""
         if not cues or not all(isinstance(cue, Cue) for cue in cues):
             raise ValueError("pass one or more cues from cues(), as in without(cues[0], cues[2])")
-        with working_on(self.descriptors.device):
+        with working_on(self.descriptors.device), evaluating(self.net):
             return replace(self, **mended_fields(self, cues, self.checked(self.train_set)))
 
     @property
@@ -381,8 +384,9 @@ class Explainer:
             return LeaveOneOutByClass(descriptors, beta, self.l2)
 
     @cached_property
-    def usual_likeness(self) -> Tensor:
-        return audit.usual_likeness(self.descriptors)
+    def usual_likeness(self) -> audit.UsualLikeness:
+        images = self.checked(self.train_set)
+        return audit.UsualLikeness(self.descriptors, lambda index: images[index][0])
 
     @cached_property
     def _mean(self) -> Tensor:
@@ -406,7 +410,7 @@ class Explainer:
         if not (regions.descriptor - fitted).norm() <= DRIFT * fitted.norm():
             raise ValueError(
                 f"training image {index} no longer gives its fitted descriptor: the image, the "
-                "net's architecture or its weights have changed, or the net is in training mode"
+                "net's architecture or its weights have changed"
             )
         name = str(self._names[index]) if self._names else name_in(self.train_set[index])
         return Example(regions, self._as_seen(image), label, name or f"image {index}")

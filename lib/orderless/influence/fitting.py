@@ -1,5 +1,6 @@
 """From a caller's model and training set to the fields of an explainer."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from orderless.alpha import AlphaNet
 from orderless.influence.classifier.wrapper import Classifier
 from orderless.influence.copying import plain_copy
 from orderless.influence.describing import describe_all
+from orderless.influence.explanation import decided
 from orderless.influence.model import regions_of
 from orderless.influence.samples import class_names_of, normalize_of
 from orderless.influence.solver.coordinates import working_bytes
@@ -18,6 +20,7 @@ from orderless.influence.solver.dual import count_classes, fit_dual
 from orderless.influence.solver.imitate import imitate
 from orderless.influence.training_set import Checked, fingerprint
 
+NEARLY_NONE = 0.2  # of the training set right; two of twelve classes keep their place as text
 Net = AlphaNet | Classifier
 
 
@@ -75,6 +78,9 @@ def fitted_fields(
     labels = fingerprints[:, 0].long()
     count_classes(labels, len(names))
 
+    if trained and (is_alpha or not refit):
+        _warn_if_nearly_all_wrong(decided(F.linear(descriptors, *original)).cpu(), labels, names)
+
     if refit:
         dual = fit_dual(descriptors, labels, l2=l2, progress=progress)
         beta, (weight, bias) = dual.beta, (dual.weight, dual.bias)
@@ -101,6 +107,21 @@ def fitted_fields(
         "refit_beta": None if refit else dual.beta,
         "normalize": colours,
     }
+
+
+def _warn_if_nearly_all_wrong(decisions: Tensor, labels: Tensor, names: list[str]) -> None:
+    wrong = decisions != labels
+    if wrong.float().mean() < 1 - NEARLY_NONE:
+        return
+    label = int(labels[wrong].mode().values)
+    decision = int(decisions[wrong & (labels == label)].mode().values)
+    warnings.warn(
+        f"the model gets {int(wrong.sum())} of its {len(labels)} training images wrong: those "
+        f"labelled {names[label]!r} mostly go to {names[decision]!r}. Check that the classes are "
+        "numbered as they were in training, that the images are prepared alike, and that the "
+        "weights are loaded.",
+        stacklevel=5,
+    )
 
 
 def _check_memory(head: nn.Linear, count: int) -> None:

@@ -47,3 +47,16 @@ def working_on(device: torch.device) -> Iterator[None]:
     usual = torch.get_default_device().type == "cpu"
     with full_precision(device), nullcontext() if usual else torch.device("cpu"):
         yield
+
+
+@contextmanager
+def evaluating(net: nn.Module) -> Iterator[None]:
+    """In evaluation mode, whichever mode a caller has put the net in and gets back afterwards."""
+    training = [module for module in net.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

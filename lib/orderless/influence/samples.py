@@ -103,20 +103,73 @@ def _layers(data: Any) -> Iterator[Any]:
         yield from _layers(data.dataset if isinstance(data, Subset) else data.datasets[0])
 
 
+def listed_classes(data: Any) -> list[str] | None:
+    """The names that a data set gives its labels 0, 1, …, if it does."""
+    if getattr(data, "target_transform", None) is not None:
+        return None
+    found = [getattr(data, "classes", None), getattr(data, "class_names", None)]
+    features = getattr(data, "features", None)  # Hugging Face's
+    if isinstance(features, Mapping):
+        found += [getattr(features.get(key), "names", None) for key in LABEL_KEYS]
+    for names in found:
+        if isinstance(names, list | tuple) and names:
+            return [str(name) for name in names]
+    if isinstance(data, Subset):
+        return listed_classes(data.dataset)
+    if isinstance(data, ConcatDataset):
+        return _common_classes(data)
+    return None
+
+
+def _common_classes(data: ConcatDataset) -> list[str] | None:
+    lists = [names for names in map(listed_classes, data.datasets) if names]
+    longest = max(lists, key=len, default=[])
+    for names in lists:
+        for label, (name, other) in enumerate(zip(names, longest, strict=False)):
+            if name != other and (name in longest or other in names):
+                raise ValueError(
+                    f"label {label} is {name!r} in one part of the ConcatDataset, and {other!r} in "
+                    "another. Give each part a target_transform to the same numbers."
+                )
+    return longest or None
+
+
+def class_numbers(data: Any, train_set: Any, class_names: list[str]) -> dict[int, int] | None:
+    """The model's number for each label of another data set, or None if the labels stay."""
+    theirs = listed_classes(data)
+    if theirs is None:
+        return None
+    trained = listed_classes(train_set)
+    known = [] if trained is None else [trained]
+    only_numbered = class_names == [str(label) for label in range(len(class_names))]
+    if not only_numbered or len(theirs) != len(class_names):
+        known.append(class_names)
+    for ours in known:
+        if theirs == ours:
+            return None
+        if all(ours.count(name) == 1 for name in theirs):
+            return {label: ours.index(name) for label, name in enumerate(theirs)}
+    # Names that are spelt otherwise, as "Cat" for "n02123045", say nothing against the order.
+    moved = [
+        name
+        for ours in known
+        for label, name in enumerate(theirs)
+        if name in ours and ours.index(name) != label
+    ]
+    if len(theirs) == len(class_names) and trained is None and not moved:
+        return None
+    unknown = [name for name in theirs if name not in (trained or class_names)]
+    raise ValueError(
+        f"the data set has the classes {unknown[:5]}, which are not among the explainer's "
+        f"{(trained or class_names)[:10]}. Classes are matched by name: rename or remove them."
+    )
+
+
 def class_names_of(given: Any, data: Any, count: int) -> list[str]:
     """The given names; else the data set's, if it has as many; else the classes' numbers."""
+    listed = listed_classes(data)
     if given is None:
-        for each in _layers(data):
-            features = getattr(each, "features", None)  # Hugging Face's
-            columns = (
-                [features.get(key) for key in LABEL_KEYS] if isinstance(features, Mapping) else []
-            )
-            found = [getattr(each, "classes", None), getattr(each, "class_names", None)]
-            for names in [*found, *(getattr(column, "names", None) for column in columns)]:
-                fits = isinstance(names, list | tuple) and len(names) == count
-                if fits and getattr(each, "target_transform", None) is None:
-                    return [*map(str, names or ())]
-        return [*map(str, range(count))]
+        return listed if listed and len(listed) == count else [*map(str, range(count))]
     names = _in_order(given)
     if len(names) != count:
         raise ValueError(f"got {len(names)} class_names for {count} classes")

@@ -53,11 +53,17 @@ def checked_image(image: Any, name: str = "the image", *, rgb: bool = True) -> T
 
 
 class Checked:
-    """A data set as (image, label), checked as it is read. Unless `labelled`, labels are 0."""
+    """A data set as (image, label), checked as it is read. Unless `labelled`, labels are 0.
 
-    def __init__(self, data: Any, rgb: bool, labelled: bool = True) -> None:
+    `numbers` replaces each of the data set's labels, if it numbers its classes in another way.
+    """
+
+    def __init__(
+        self, data: Any, rgb: bool, labelled: bool = True, numbers: dict[int, int] | None = None
+    ) -> None:
         check_indexable(data, "train_set" if labelled else "the data set")
         self.data, self.rgb, self.labelled = data, rgb, labelled
+        self.numbers = numbers or {}
 
     def __len__(self) -> int:
         return len(self.data)
@@ -70,7 +76,7 @@ class Checked:
                 f"{given!r:.60}"
             )
         name = f"{'training ' * self.labelled}image {index}"
-        return checked_image(image, name, rgb=self.rgb), label
+        return checked_image(image, name, rgb=self.rgb), self.numbers.get(label, label)
 
     def some(self) -> dict[int, tuple[Tensor, int]]:
         """Evenly spaced examples, each of which must read the same twice."""

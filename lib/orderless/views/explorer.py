@@ -112,6 +112,8 @@ class Explorer(widgets.VBox):
         for widget in earlier:
             widget.close()
         label = whole_number(given)
+        if label is not None:
+            label = self.explainer.checked(self.test_set).numbers.get(label, label)
         self.status.value = _status(e, label if label in range(len(e.class_names)) else None)
 
     def _cell(self, row: int, column: int) -> widgets.Button:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from orderless.alpha.probe import Edges, probe_of, tiles
 from orderless.alpha.terms import Terms
-from orderless.influence.classifier.trace import Call, Trace
+from orderless.influence.classifier.trace import Call, Trace, logits_of
 from orderless.influence.classifier.unwind import ADVICE, MEANS, Sum, Unwinding, refusal
 
 
@@ -44,9 +44,15 @@ class Classifier(nn.Module):
         return self.classifier(self.descriptors(images))
 
     def descriptors(self, images: Tensor) -> Tensor:
-        with _LastLayer() as last:
-            self.model(images)
-        return last.pooled - self.shift
+        with _LastLayers(self.classifier.weight.shape) as layers:
+            logits = logits_of(self.model(images)).reshape(len(images), -1)
+        for pooled, weight, bias in reversed(layers.calls):
+            if _gives(logits, pooled, weight, bias):
+                return pooled - self.shift
+        raise ValueError(
+            "for some images the model's output is not that of its last linear layer, so another "
+            "model would be explained. Return that layer's logits, for every image."
+        )
 
     def split(self, image: Tensor) -> tuple[Tensor, Terms, list[Edges]]:
         last, parts, found = self._head(image[None])
@@ -80,9 +86,7 @@ class Classifier(nn.Module):
             raise refusal(last, "follows the last layer" + ": return the logits" * probabilities)
 
         vector, logits = _pooled(last.name, last.args[0])[0], trace.result.output.flatten()
-        weight, bias = _weight_and_bias(last)
-        rounding = 1e-3 * (weight.abs() @ vector.abs() + bias.abs())
-        if len(logits) != len(weight) or ((weight @ vector + bias - logits).abs() > rounding).any():
+        if not _gives(logits[None], vector[None], *_weight_and_bias(last)):
             raise refusal(last, "does not give the model's logits")
         found = Unwinding(trace, trace.outputs.get(self.layer or ""))
         if last is final:
@@ -94,17 +98,31 @@ class Classifier(nn.Module):
         return _Head(last, parts, found)
 
 
-class _LastLayer(TorchFunctionMode):
-    """Notes the input of the last linear layer or convolution to run."""
+class _LastLayers(TorchFunctionMode):
+    """Notes each layer with the last one's shape. Another head may run after the returned one."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        super().__init__()
+        self.shape = shape
+        self.calls: list[tuple[Tensor, Tensor, Tensor]] = []  # the pooled input, weight and bias
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
         if func is F.linear or func is torch.conv2d:
-            self._latest = func.__name__, args[0]
-        return func(*args, **(kwargs or {}))
+            call = Call(func.__name__, args, kwargs or {}, output, output, {}, "")
+            weight, bias = _weight_and_bias(call)
+            features = call.argument(0, "input")
+            if weight.shape == self.shape:
+                self.calls.append((_pooled(call.name, features), weight, bias))
+        return output
 
-    @property
-    def pooled(self) -> Tensor:
-        return _pooled(*self._latest)
+
+def _gives(logits: Tensor, pooled: Tensor, weight: Tensor, bias: Tensor) -> bool:
+    """Whether a layer's output is `logits` (B, classes), but for rounding."""
+    if logits.shape != (len(pooled), len(weight)) or pooled.shape[1] != weight.shape[1]:
+        return False
+    rounding = 1e-3 * F.linear(pooled.abs(), weight.abs(), bias.abs())
+    return not ((F.linear(pooled, weight, bias) - logits).abs() > rounding).any()
 
 
 def _pooled(function: str, features: Tensor) -> Tensor:
