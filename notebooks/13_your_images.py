@@ -238,8 +238,8 @@ if not found.cues:
 # %% [markdown]
 # ## Duplicates
 #
-# Resized, recompressed or slightly cropped copies. A copy in the test set would flatter the score,
-# so it is not counted. `duplicates.csv` lists every pair.
+# Resized, mirrored, rotated or cropped copies. A copy in the test set would flatter the score, so
+# it is not counted. `duplicates.csv` lists every pair.
 
 # %%
 for first, second, likeness in found.duplicates[:8]:

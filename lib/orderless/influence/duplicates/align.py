@@ -14,6 +14,7 @@ LEAST_OVERLAP = 0.4  # of each picture's area
 MARGIN = 2.5  # pixels left out at each end, where blurring mixes in a rotated copy's filled corners
 MOST_SHEAR = 0.3  # as of a wide photo that is rotated by 10° and then squeezed to a square
 DETAILED = 0.4  # the share of a photo that its edges usually cover, at least
+LUMA = (0.299, 0.587, 0.114)
 CELLS = 20  # along each side; a patch is three cells wide
 FAINT = 0.5  # edges with this share of a picture's mean edge energy count as noise
 
@@ -47,8 +48,10 @@ def aligned(first: Tensor, second: Tensor, warps: Tensor, steps: int) -> Tensor:
 def correlation(first: Tensor, second: Tensor, warps: Tensor) -> Tensor:
     """(B,): of the edges of grey pictures where they overlap. 0 for a warp that no edit gives."""
     moved, inside = warped(second, warps)
-    first_edges = F.normalize(_edges(first, inside).flatten(1))
-    second_edges = F.normalize(_edges(moved, inside).flatten(1))
+    # A caption or a border at the rim may have stronger edges than the whole photo.
+    central = (1 - _points(first.shape[-1])[:, :2].square()).prod(1).view(first.shape[2:])
+    first_edges = F.normalize(_edges(first, inside * central).flatten(1))
+    second_edges = F.normalize(_edges(moved, inside * central).flatten(1))
 
     stretch = warps[:, :, :2]
     area = inside.mean((1, 2, 3)) / (1 - 2 * MARGIN / first.shape[-1]) ** 2
@@ -90,8 +93,15 @@ def warped(pictures: Tensor, warps: Tensor) -> tuple[Tensor, Tensor]:
     return moved, inside[:, None].float()
 
 
+def greyscale(pictures: Tensor) -> Tensor:
+    """(B, 1, S, S), weighing red, green and blue as a grey copy of a photo does."""
+    if pictures.shape[1] == len(LUMA):
+        return (pictures * pictures.new_tensor(LUMA)[:, None, None]).sum(1, keepdim=True)
+    return pictures.mean(1, keepdim=True)
+
+
 def _grey_and_colour_edges(pictures: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
-    grey = pictures.mean(1, keepdim=True)
+    grey = greyscale(pictures)
     grey_edges = _edges(grey, inside)
     colour_edges = _edges(_blurred(pictures - grey), inside)  # JPEG keeps colour more coarsely
     contrast = _strength(grey_edges)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orderless.influence.duplicates.align import aligned, correlation, differences
+from orderless.influence.duplicates.align import aligned, correlation, differences, greyscale
 from orderless.influence.duplicates.shortlist import THUMBNAIL, rough_warps
 
 # These were settled on altered CUB and Stanford 40 photos, and on pairs within one CIFAR-10 split.
@@ -109,7 +109,7 @@ class Pictures:
 
 
 def _grey(pictures: Tensor) -> Tensor:
-    grey = pictures.mean(1, keepdim=True)
+    grey = greyscale(pictures)
     return F.layer_norm(grey, grey.shape[1:], eps=1e-8)
 
 

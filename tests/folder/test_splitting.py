@@ -1,0 +1,37 @@
+import pytest
+from PIL import Image
+
+from orderless.folder import survey
+
+
+def add_mirror_images(paths):
+    for path in paths:
+        mirrored = Image.open(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        mirrored.save(path.with_stem(f"{path.stem} mirrored"))
+
+
+def test_a_photo_and_its_mirror_image_stay_on_one_side(add, tmp_path):
+    add_mirror_images(add("gull", 12) + add("tern", 12))
+    found = survey(tmp_path / "photos", tmp_path / "out", 48, progress=False)
+    train, test = ({name.replace(" mirrored", "") for name in side.names} for side in found[:2])
+    assert (len(train), len(test), len(found.test)) == (18, 6, 12)
+    assert not train & test
+
+
+def test_a_class_of_one_picture_cannot_be_tested(add, tmp_path):
+    add("gull", 4)
+    (path,) = add("tern", 1)
+    for turn in (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180):
+        Image.open(path).transpose(turn).save(path.with_stem(turn.name))
+    with pytest.raises(ValueError, match=r"no photo of 'tern' can be held out.*copies"):
+        survey(tmp_path / "photos", tmp_path / "out", 48, progress=False)
+
+
+def test_copies_count_neither_in_the_score_nor_in_choosing_alpha(run, tmp_path):
+    training = sorted((tmp_path / "photos/train").glob("*/*.png"))
+    add_mirror_images(training)
+    Image.open(training[0]).rotate(180).save(tmp_path / "photos/test/=cat/a copy.png")
+    found = run()
+    left_out = [row["file"] for row in found.tables["predictions"] if not row["counted"]]
+    assert left_out == ["test/=cat/a copy.png"]
+    assert (len(found.survey.train), len(found.trial_labels)) == (24, 12)
