@@ -12,7 +12,7 @@ SETUP := $(if $(VENV),$(VENV)/.installed)
 .PHONY: run report test figures lab bench gpu-check rehearse test-browser
 
 run: $(SETUP)
-	$(RUN) orderless.lab.tools.execute --profile "$(PROFILE)" $(NB)
+	$(RUN) lab.tools.execute --profile "$(PROFILE)" $(NB)
 
 # Paths reach the shell through the environment, so that any character in them stays text.
 REPORT_TEXTS := FOLDER OUTPUT LABELS UNLABELLED IGNORE BACKBONE SIZE DEVICE
@@ -21,14 +21,14 @@ $(foreach name,$(REPORT_TEXTS),$(eval report: export REPORT_$(name) := $$(value 
 report: $(SETUP)
 	@test -n "$$REPORT_FOLDER" && test -n "$$REPORT_OUTPUT" || \
 	{ echo "usage: make report FOLDER=photos OUTPUT=results" >&2; exit 2; }
-	@$(RUN) orderless.lab.tools.report
+	@$(RUN) lab.tools.report
 
 test: $(SETUP)
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(RUN) pytest -q --numprocesses 2 --dist worksteal
-	$(RUN) orderless.lab.tools.execute --profile quick --jobs 2
+	$(RUN) lab.tools.execute --profile quick --jobs 2
 
 # Needs chromium on the PATH. Its screenshots go to build/browser/.
 test-browser: $(SETUP)
@@ -38,7 +38,7 @@ rehearse: $(SETUP)
 	PYTHONPATH=tests/rehearsal $(RUN) rehearse $(NB)
 
 figures: $(SETUP)
-	$(RUN) orderless.lab.tools.redraw
+	$(RUN) lab.tools.redraw
 
 # Served from the root, or the notebooks' links to figures/ and docs/ lead nowhere.
 lab: $(SETUP)
@@ -51,7 +51,7 @@ bench: $(SETUP)
 
 # With VENV=, the package need not be installed.
 gpu-check: $(SETUP)
-	PYTHONPATH="$(CURDIR)/lib$${PYTHONPATH:+:$$PYTHONPATH}" $(RUN) orderless.lab.tools.gpu_check
+	PYTHONPATH="$(CURDIR)/lib$${PYTHONPATH:+:$$PYTHONPATH}" $(RUN) lab.tools.gpu_check
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "orderless needs Python 3.11 or later: set PYTHON=")'

@@ -31,11 +31,11 @@ import torch
 import torchvision
 from torch import nn
 
+from lab.data.tasks import bird_setup
+from lab.runs.study import Study
+from lab.show import style
+from lab.show.display import say, show_figure
 from orderless import AlphaNet, AlphaPool, Explainer, KthMaxPool2d, SortedPool2d, replace_max_pools
-from orderless.lab.data.tasks import bird_setup
-from orderless.lab.runs.study import Study
-from orderless.lab.show import style
-from orderless.lab.show.display import say, show_figure
 
 study = Study("00_tour", profile, device, retrain)
 _ = torch.manual_seed(0)

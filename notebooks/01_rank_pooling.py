@@ -37,16 +37,16 @@ from matplotlib.patches import Rectangle
 from torch import Tensor, nn
 from torch.testing import assert_close
 
+from lab.data.mnist import DESCRIPTIONS, load_digits
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row, error_percent, train
+from lab.show import style
+from lab.show.claims import Claims, Setting
+from lab.show.display import say, show_figure
+from lab.show.stats import direction, estimate
 from orderless import KthMaxPool2d, SortedPool2d
 from orderless.functional import kth_max_pool1d, kth_max_pool2d, sorted_pool1d, sorted_pool2d
-from orderless.lab.data.mnist import DESCRIPTIONS, load_digits
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row, error_percent, train
-from orderless.lab.show import style
-from orderless.lab.show.claims import Claims, Setting
-from orderless.lab.show.display import say, show_figure
-from orderless.lab.show.stats import direction, estimate
 
 study = Study("01_rank_pooling", profile, device, retrain, seeds=seeds)
 _ = torch.manual_seed(0)

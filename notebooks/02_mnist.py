@@ -37,15 +37,15 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from lab.data.mnist import DESCRIPTIONS, load_digits
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row, error_percent, mixed_precision, train
+from lab.show import style
+from lab.show.claims import Claims, Setting
+from lab.show.display import say, show_figure, show_paper_runs, show_table
+from lab.show.stats import Estimate, direction, estimate, paired
 from orderless import KthMaxPool2d, SortedPool2d
-from orderless.lab.data.mnist import DESCRIPTIONS, load_digits
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row, error_percent, mixed_precision, train
-from orderless.lab.show import style
-from orderless.lab.show.claims import Claims, Setting
-from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, direction, estimate, paired
 
 study = Study("02_mnist", profile, device, retrain, executor, threads, seeds=seeds)
 

@@ -40,17 +40,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lab.data import mnist
+from lab.data.augment import mirrored_and_shifted
+from lab.data.cifar import DESCRIPTIONS, load_small_photos
+from lab.runs.study import Study
+from lab.runs.sweep import committed_runs, sweep
+from lab.runs.training import Job, Row, error_percent, mixed_precision, train
+from lab.show import style
+from lab.show.claims import Claims, Setting
+from lab.show.display import say, show_figure, show_paper_runs, show_table
+from lab.show.stats import Estimate, estimate, paired
 from orderless import SortedPool2d, param_groups
-from orderless.lab.data import mnist
-from orderless.lab.data.augment import mirrored_and_shifted
-from orderless.lab.data.cifar import DESCRIPTIONS, load_small_photos
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import committed_runs, sweep
-from orderless.lab.runs.training import Job, Row, error_percent, mixed_precision, train
-from orderless.lab.show import style
-from orderless.lab.show.claims import Claims, Setting
-from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, estimate, paired
 
 study = Study("03_cifar", profile, device, retrain, executor, threads, seeds=seeds, width=width)
 

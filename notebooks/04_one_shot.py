@@ -44,15 +44,15 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.testing import assert_close
 
+from lab.data.omniglot import DESCRIPTIONS, SPLITS, load_characters
+from lab.runs.study import Study
+from lab.runs.sweep import committed_runs, sweep
+from lab.runs.training import Job, Row, mixed_precision, train
+from lab.show import style
+from lab.show.claims import Claims, Setting
+from lab.show.display import say, show_figure, show_paper_runs, show_table
+from lab.show.stats import Estimate, crossed, paired, unpaired
 from orderless import KthMaxPool2d, SortedPool2d
-from orderless.lab.data.omniglot import DESCRIPTIONS, SPLITS, load_characters
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import committed_runs, sweep
-from orderless.lab.runs.training import Job, Row, mixed_precision, train
-from orderless.lab.show import style
-from orderless.lab.show.claims import Claims, Setting
-from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, crossed, paired, unpaired
 
 study = Study("04_one_shot", profile, device, retrain, executor, threads, seeds=seeds)
 

@@ -37,18 +37,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.testing import assert_close
 
+from lab.data.tasks import BirdSetup, bird_setup
+from lab.runs.code import Remembered
+from lab.runs.frozen import FrozenBackbone
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row, train
+from lab.show import style
+from lab.show.claims import Claims, Setting
+from lab.show.display import say, show_figure
+from lab.show.stats import estimate
 from orderless import AlphaNet, AlphaPool, CompactAlphaPool, SignedSqrtNorm, param_groups
 from orderless.influence import describe_all
-from orderless.lab.data.tasks import BirdSetup, bird_setup
-from orderless.lab.runs.code import Remembered
-from orderless.lab.runs.frozen import FrozenBackbone
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row, train
-from orderless.lab.show import style
-from orderless.lab.show.claims import Claims, Setting
-from orderless.lab.show.display import say, show_figure
-from orderless.lab.show.stats import estimate
 
 study = Study("05_alpha_pooling", profile, device, retrain, seeds=seeds)
 SETUP, _ = bird_setup(study), torch.manual_seed(0)

@@ -40,17 +40,17 @@ from matplotlib.patches import Rectangle
 from torch import Tensor
 from torch.testing import assert_close
 
+from lab.data.tasks import Birds, BirdSetup, bird_setup
+from lab.runs.frozen import FrozenBackbone
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row
+from lab.show import style
+from lab.show.claims import Claims, Setting
+from lab.show.display import say, show_figure
+from lab.show.stats import estimate
 from orderless import AlphaNet, AlphaPool
 from orderless.influence import cell_boxes, pair_kernel
-from orderless.lab.data.tasks import Birds, BirdSetup, bird_setup
-from orderless.lab.runs.frozen import FrozenBackbone
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row
-from orderless.lab.show import style
-from orderless.lab.show.claims import Claims, Setting
-from orderless.lab.show.display import say, show_figure
-from orderless.lab.show.stats import estimate
 
 study = Study("06_salient_matching", profile, device, retrain, pairs=pairs)
 _ = torch.manual_seed(0)

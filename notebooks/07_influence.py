@@ -40,19 +40,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.testing import assert_close
 
+from lab.data.tasks import Birds, BirdSetup, bird_setup
+from lab.runs.code import Remembered
+from lab.runs.frozen import FrozenBackbone
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row
+from lab.show import style
+from lab.show.claims import Claims, Setting
+from lab.show.display import say, show_figure, show_table
+from lab.show.progress import progress
+from lab.show.stats import estimate
 from orderless import AlphaNet, AlphaPool, Explainer, SignedSqrtNorm
 from orderless.influence import describe_all, fit_dual, pair_kernel, strongest_group
-from orderless.lab.data.tasks import Birds, BirdSetup, bird_setup
-from orderless.lab.runs.code import Remembered
-from orderless.lab.runs.frozen import FrozenBackbone
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row
-from orderless.lab.show import style
-from orderless.lab.show.claims import Claims, Setting
-from orderless.lab.show.display import say, show_figure, show_table
-from orderless.lab.show.progress import progress
-from orderless.lab.show.stats import estimate
 
 study = Study("07_influence", profile, device, retrain, seeds=seeds)
 _ = torch.manual_seed(0)

@@ -44,19 +44,19 @@ from matplotlib.patches import Patch
 from torch import Tensor, nn
 from torch.testing import assert_close
 
+from lab.data.cub import Cub
+from lab.data.tasks import Task
+from lab.runs.frozen import CHANNELS, TRUNK, FrozenBackbone, trainable
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row, mixed_precision
+from lab.runs.two_step import Recipe, TwoSteps
+from lab.show import style
+from lab.show.claims import Claims, Setting
+from lab.show.display import say, show_figure, show_paper_runs, show_table
+from lab.show.stats import estimate
 from orderless import AlphaNet, Explainer
 from orderless.influence import Parts, fit_dual, part_matrix
-from orderless.lab.data.cub import Cub
-from orderless.lab.data.tasks import Task
-from orderless.lab.runs.frozen import CHANNELS, TRUNK, FrozenBackbone, trainable
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row, mixed_precision
-from orderless.lab.runs.two_step import Recipe, TwoSteps
-from orderless.lab.show import style
-from orderless.lab.show.claims import Claims, Setting
-from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import estimate
 
 study = Study("08_parts", profile, device, retrain, executor, threads)
 _ = torch.manual_seed(0)

@@ -40,20 +40,20 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from lab.data.tasks import Task
+from lab.runs.code import Remembered
+from lab.runs.frozen import CHANNELS, FrozenBackbone, by_each_head
+from lab.runs.outcomes import pack, unpack
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row
+from lab.show import style
+from lab.show.claims import Claims, Setting
+from lab.show.display import say, show_figure, show_paper_runs, show_table
+from lab.show.stats import Estimate, estimate, unpaired
 from orderless import AlphaNet, Explainer
 from orderless.alpha import MeanPool
 from orderless.influence import fit_dual
-from orderless.lab.data.tasks import Task
-from orderless.lab.runs.code import Remembered
-from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone, by_each_head
-from orderless.lab.runs.outcomes import pack, unpack
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row
-from orderless.lab.show import style
-from orderless.lab.show.claims import Claims, Setting
-from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, estimate, unpaired
 
 study = Study("09_granularity", profile, device, retrain, executor, threads)
 

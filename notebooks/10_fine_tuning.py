@@ -42,21 +42,21 @@ import torch.nn.functional as F
 from safetensors.torch import load, save
 from torch import Tensor
 
+from lab.data.in_memory import some_of_each
+from lab.data.tasks import Task
+from lab.runs.frozen import CHANNELS, FrozenBackbone, by_each_head, trainable
+from lab.runs.outcomes import pack, unpack
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row, mixed_precision
+from lab.runs.two_step import Recipe, TwoSteps
+from lab.show import style
+from lab.show.claims import Claims, Setting
+from lab.show.display import say, show_figure, show_paper_runs, show_table
+from lab.show.stats import Estimate, crossed, estimate
 from orderless import AlphaNet
 from orderless.alpha import MeanPool
 from orderless.influence import describe_all, fit_dual
-from orderless.lab.data.in_memory import some_of_each
-from orderless.lab.data.tasks import Task
-from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone, by_each_head, trainable
-from orderless.lab.runs.outcomes import pack, unpack
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row, mixed_precision
-from orderless.lab.runs.two_step import Recipe, TwoSteps
-from orderless.lab.show import style
-from orderless.lab.show.claims import Claims, Setting
-from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, crossed, estimate
 
 knobs = {"seeds": seeds, "epochs": epochs}
 study = Study("10_fine_tuning", profile, device, retrain, executor, threads, **knobs)

@@ -40,20 +40,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lab.data import cifar
+from lab.data.augment import MirroredAndCropped, mirrored_and_shifted
+from lab.data.batches import batches
+from lab.data.tasks import Task
+from lab.runs import distributed
+from lab.runs.outcomes import pack, unpack
+from lab.runs.study import Study
+from lab.runs.sweep import committed_runs, sweep
+from lab.runs.training import Job, Row, mixed_precision, train
+from lab.show import style
+from lab.show.claims import Claims, Setting
+from lab.show.display import say, show_figure, show_paper_runs, show_table
+from lab.show.stats import Estimate, crossed, estimate
 from orderless import AlphaNet, param_groups
-from orderless.lab.data import cifar
-from orderless.lab.data.augment import MirroredAndCropped, mirrored_and_shifted
-from orderless.lab.data.batches import batches
-from orderless.lab.data.tasks import Task
-from orderless.lab.runs import distributed
-from orderless.lab.runs.outcomes import pack, unpack
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import committed_runs, sweep
-from orderless.lab.runs.training import Job, Row, mixed_precision, train
-from orderless.lab.show import style
-from orderless.lab.show.claims import Claims, Setting
-from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, crossed, estimate
 
 study = Study("11_from_scratch", profile, device, retrain, executor, threads, seeds=seeds)
 

@@ -50,6 +50,17 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from lab.data.planted import KINDS, Planted, other_classes, share_of_class
+from lab.data.tasks import Task, spaced
+from lab.runs.code import Remembered
+from lab.runs.frozen import CHANNELS, FrozenBackbone
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row
+from lab.show import style
+from lab.show.display import say, show_figure, show_table
+from lab.show.stats import Estimate, estimate, proportion
+from lab.tools.benchmark import added_gigabytes, in_new_process, milliseconds
 from orderless import AlphaNet, Explainer
 from orderless.influence import (
     DualClassifier,
@@ -58,17 +69,6 @@ from orderless.influence import (
     describe_all,
     fit_dual,
 )
-from orderless.lab.data.planted import KINDS, Planted, other_classes, share_of_class
-from orderless.lab.data.tasks import Task, spaced
-from orderless.lab.runs.code import Remembered
-from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row
-from orderless.lab.show import style
-from orderless.lab.show.display import say, show_figure, show_table
-from orderless.lab.show.stats import Estimate, estimate, proportion
-from orderless.lab.tools.benchmark import added_gigabytes, in_new_process, milliseconds
 
 study = Study("12_faithfulness", profile, device, retrain, executor, threads)
 

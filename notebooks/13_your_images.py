@@ -50,17 +50,17 @@ import torch.nn.functional as F
 from sklearn.metrics import confusion_matrix
 
 import orderless.folder
+from lab.data.tasks import example_folder
+from lab.paths import open_in_jupyter, root
+from lab.runs.study import Study
+from lab.runs.training import Job
+from lab.runs.two_step import Recipe, TwoSteps
+from lab.show import cards, style
+from lab.show.display import say, show_figure, show_html, show_table
+from lab.show.progress import progress
+from lab.show.stats import estimate, proportion
 from orderless import AlphaNet
 from orderless.influence.explorer import Explorer
-from orderless.lab.data.tasks import example_folder
-from orderless.lab.paths import open_in_jupyter, root
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.training import Job
-from orderless.lab.runs.two_step import Recipe, TwoSteps
-from orderless.lab.show import cards, style
-from orderless.lab.show.display import say, show_figure, show_html, show_table
-from orderless.lab.show.progress import progress
-from orderless.lab.show.stats import estimate, proportion
 
 study = Study("13_your_images", profile, device, retrain, size=size)
 if type(epochs) is not int or epochs < 0:

@@ -59,23 +59,22 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 import orderless
-from orderless import AlphaNet, AlphaPool, CompactAlphaPool, Explainer, SignedSqrtNorm, rank
-from orderless.influence import fit_dual
-from orderless.lab.runs.results import device_name
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import committed_runs, sweep
-from orderless.lab.runs.training import Job, Row
-from orderless.lab.show import style
-from orderless.lab.show.display import say, show_figure, show_table
-from orderless.lab.tools import benchmark
-from orderless.lab.tools.benchmark import (
+from lab.runs.results import device_name
+from lab.runs.study import Study
+from lab.runs.sweep import committed_runs, sweep
+from lab.runs.training import Job, Row
+from lab.show import style
+from lab.show.display import say, show_figure, show_table
+from lab.tools import benchmark
+from lab.tools.benchmark import (
     Call,
     both_ways,
     kept_megabytes,
     milliseconds,
     peak_megabytes,
 )
-from orderless.products import product
+from orderless import AlphaNet, AlphaPool, CompactAlphaPool, Explainer, SignedSqrtNorm, rank
+from orderless.influence import fit_dual
 
 cores = torch.get_num_threads() if threads is None else threads
 study = Study("14_speed", profile, device, retrain, threads=cores)
@@ -462,8 +461,7 @@ show_table(study, pd.concat(columns, axis=1), "speed_training_step")
 #
 # Forward is one matrix product of $2nD^2$ operations for each image, and backward is two more.
 # Those three, bare, are the **product limit**. All that we add is the power, the root and the
-# normalisation. On a CPU the limit depends on who multiplies: torch's `@` calls MKL, and the
-# compact form calls oneDNN. Which is the faster depends on the processor, so we time both.
+# normalisation.
 #
 # The usual Tensor Sketch takes two FFTs for each location. Ours picks by cost. At $D=512$ it forms
 # $A$ and scatters it, with the same three products as its limit. At $D=2048$ it takes the FFTs, a
@@ -494,10 +492,6 @@ def alpha_pooling(device: torch.device, batch: int, channels: int, side: int) ->
     assert (compact(x) - by_fft(compact, x)).norm() < 1e-4 * compact(x).norm()
     cases = {
         "three products": lambda: (y.mT @ y, y @ grad.mT, y @ grad),
-        "the same by oneDNN": lambda: [
-            (product(one.T, one), product(g, one.T), product(g.T, one.T))
-            for one, g in zip(y, grad, strict=True)
-        ],
         "full": both_ways(full, x, full[0].alpha),
         "compact": both_ways(compact, x, compact.alpha),
         "root first": both_ways(partial(compact, root=full[1]), x, compact.alpha),
@@ -516,8 +510,8 @@ for (top, bottom), (_, channels, side) in zip(grid.T, ALPHA_CASES, strict=True):
     own, times = alphas[alphas.channels == channels], alpha_ms.loc[channels]
     times = times / (unit := times["FFT per location"])
     ratios(top, own, unit, "time / the FFT form's", f"D={channels}, n={side**2}")
-    bare = {"full": times["three products"], "root first": times["the same by oneDNN"] * 4 / 3}
-    bare |= {"compact": times["the same by oneDNN"]} if channels == ALPHA_CASES[0][1] else {}
+    bare = {"full": times["three products"], "root first": times["three products"] * 4 / 3}
+    bare |= {"compact": times["three products"]} if channels == ALPHA_CASES[0][1] else {}
     limits(top, bare, "product limit")
     peaks = own.assign(ms=own.peak, low=own.peak, high=own.peak)
     ratios(bottom, peaks, alpha_peak["FFT per location"][channels], "memory / the FFT form's", "")

@@ -27,12 +27,12 @@ retrain = False  # has no effect here
 import numpy as np
 import pandas as pd
 
-from orderless.lab.paths import root
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import committed_runs
-from orderless.lab.show.claims import NEAR, SUBSTANTIAL, as_markdown, committed_claims, outcomes
-from orderless.lab.show.display import save_table, say, show_table
-from orderless.lab.show.stats import Estimate, paired
+from lab.paths import root
+from lab.runs.study import Study
+from lab.runs.sweep import committed_runs
+from lab.show.claims import NEAR, SUBSTANTIAL, as_markdown, committed_claims, outcomes
+from lab.show.display import save_table, say, show_table
+from lab.show.stats import Estimate, paired
 
 study = Study("15_scorecard", profile, device, retrain)
 card = committed_claims()

@@ -46,20 +46,20 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 from torchvision.transforms import Normalize
 
+from lab.data.identity import data_digest
+from lab.data.planted import KINDS, Planted, other_classes, share_of_class
+from lab.data.tasks import Task, spaced
+from lab.runs.code import Remembered, digest
+from lab.runs.frozen import kept_weights
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row
+from lab.show import style
+from lab.show.display import say, show_figure, show_table
+from lab.show.stats import estimate, proportion
+from lab.tools.benchmark import milliseconds
 from orderless import Explainer
 from orderless.influence import describe_all, fit_dual
-from orderless.lab.data.identity import data_digest
-from orderless.lab.data.planted import KINDS, Planted, other_classes, share_of_class
-from orderless.lab.data.tasks import Task, spaced
-from orderless.lab.runs.code import Remembered, digest
-from orderless.lab.runs.frozen import kept_weights
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row
-from orderless.lab.show import style
-from orderless.lab.show.display import say, show_figure, show_table
-from orderless.lab.show.stats import estimate, proportion
-from orderless.lab.tools.benchmark import milliseconds
 
 study = Study("16_your_model", profile, device, retrain, executor, threads)
 

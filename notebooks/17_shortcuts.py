@@ -47,6 +47,19 @@ from torch.utils.data import TensorDataset
 from torchvision.transforms import Normalize
 from torchvision.transforms.functional import resize
 
+from lab.data.cifair import load_judged
+from lab.data.copies import CHANGES, altered
+from lab.data.planted import Planted, other_classes, share_of_class
+from lab.data.tasks import Task, spaced
+from lab.runs.code import Remembered
+from lab.runs.frozen import CHANNELS, FrozenBackbone
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row
+from lab.show import style
+from lab.show.display import say, show_figure, show_table
+from lab.show.stats import estimate, proportion
+from lab.tools.benchmark import milliseconds
 from orderless import AlphaNet, Explainer
 from orderless.alpha import TimmBackbone
 from orderless.influence import (
@@ -58,19 +71,6 @@ from orderless.influence import (
     unfamiliar,
     wrong_labels,
 )
-from orderless.lab.data.cifair import load_judged
-from orderless.lab.data.copies import CHANGES, altered
-from orderless.lab.data.planted import Planted, other_classes, share_of_class
-from orderless.lab.data.tasks import Task, spaced
-from orderless.lab.runs.code import Remembered
-from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row
-from orderless.lab.show import style
-from orderless.lab.show.display import say, show_figure, show_table
-from orderless.lab.show.stats import estimate, proportion
-from orderless.lab.tools.benchmark import milliseconds
 
 study = Study("17_shortcuts", profile, device, retrain, executor, threads)
 

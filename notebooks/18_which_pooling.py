@@ -38,19 +38,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lab.data.tasks import Task
+from lab.runs.frozen import CHANNELS, FrozenBackbone
+from lab.runs.outcomes import pack, unpack
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
+from lab.runs.training import Job, Row, mixed_precision
+from lab.show import style
+from lab.show.display import say, show_figure, show_paper_runs, show_table
+from lab.show.stats import Estimate, direction, estimate
+from lab.tools.benchmark import interleaved
 from orderless import AlphaNet, CompactAlphaPool, Explainer, GlobalSortedPool
 from orderless.alpha import Maps, Masks, MeanPool, SignedSqrtNorm, TimmBackbone, local_features
 from orderless.influence import describe_all, fit_dual, folds
-from orderless.lab.data.tasks import Task
-from orderless.lab.runs.frozen import CHANNELS, FrozenBackbone
-from orderless.lab.runs.outcomes import pack, unpack
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
-from orderless.lab.runs.training import Job, Row, mixed_precision
-from orderless.lab.show import style
-from orderless.lab.show.display import say, show_figure, show_paper_runs, show_table
-from orderless.lab.show.stats import Estimate, direction, estimate
-from orderless.lab.tools.benchmark import interleaved
 
 study = Study("18_which_pooling", profile, device, retrain, executor, threads)
 

@@ -42,7 +42,7 @@ def test_the_table_has_measurements(name):
 def test_all_but_the_photos_redraw_without_data(checkout):
     for folder in ("notebooks", "data/results", "figures"):
         shutil.copytree(FIGURES.parent / folder, checkout / folder, dirs_exist_ok=True)
-    command = [sys.executable, "-m", "orderless.lab.tools.redraw"]
+    command = [sys.executable, "-m", "lab.tools.redraw"]
     named = subprocess.check_output(command, text=True).partition("draws them:")[2].split()
     assert {name.removesuffix(".png") for name in named} == PHOTOS
     assert [path.name for path in (checkout / "data").iterdir()] == ["results"]

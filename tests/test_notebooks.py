@@ -64,7 +64,7 @@ def test_jupyter_opens_a_notebook_and_saves_its_pair(served, tmp_path):
 def execute(checkout, code, *arguments):
     parameters = '# %% tags=["parameters"]\nprofile = "standard"\n\n'
     (checkout / "notebooks/01_toy.py").write_text(f"{HEADER}{parameters}# %%\n{code}\n")
-    command = [sys.executable, "-m", "orderless.lab.tools.execute", *arguments]
+    command = [sys.executable, "-m", "lab.tools.execute", *arguments]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -77,7 +77,7 @@ def test_a_failed_assertion_fails_the_run(checkout):
 
 def test_progress_is_shown_but_not_saved(checkout):
     code = (
-        "from orderless.lab.show.progress import progress\n"
+        "from lab.show.progress import progress\n"
         'print(sum(progress(range(5), description="adding")))'
     )
     done = execute(checkout, code, "--profile", "standard", "01")

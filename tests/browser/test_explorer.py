@@ -15,7 +15,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from torchvision.utils import save_image
 
-from orderless.lab.data.drawn_birds import DrawnBirds
+from lab.data.drawn_birds import DrawnBirds
 
 pytestmark = pytest.mark.browser
 ROOT = Path(__file__).parents[2]

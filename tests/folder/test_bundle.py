@@ -2,7 +2,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 from PIL import Image
 from torch.testing import assert_close
 
-from orderless import AlphaNet, Explainer, atomic
+from orderless import AlphaNet, Explainer
 from orderless.folder import load, save, survey
 
 BACKBONE, OPTIONS = "test_resnet", {"dim": 64, "learn": False}
@@ -98,8 +97,7 @@ def test_a_forgotten_option_is_refused_and_permissions_stay(explainer, tmp_path)
         save(explainer, saved, BACKBONE, learn=False)
     for path in saved.glob("*.*"):
         path.chmod(0o600)
-    (dead := saved / atomic.SCRATCH / f"{socket.gethostname()}@{2**22 + 1}@0").mkdir(parents=True)
-    (dead / "file").write_text("what a killed save left")
+    (saved / ".model.json.partial").write_text("what a killed save left")
     save(explainer, saved, BACKBONE, **OPTIONS)
     assert [path.stat().st_mode & 0o777 for path in saved.glob("*.*")] == [0o600] * 2
     assert load(saved).l2 == explainer.l2

@@ -7,9 +7,9 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
+from lab.tools import report
 from orderless.folder import check_output, load
 from orderless.folder.ownership import REPORT_MARK
-from orderless.lab.tools import report
 
 
 @pytest.fixture

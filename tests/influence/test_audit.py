@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import ConcatDataset, Subset
 
+from lab.data.copies import CHANGES, altered
 from orderless import AlphaNet, Explainer
 from orderless.influence import near_duplicates, unfamiliar, wrong_labels
-from orderless.lab.data.copies import CHANGES, altered
 
 
 def photos(count):

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.transforms.functional import rgb_to_grayscale
 
+from lab.data.copies import CHANGES, altered
 from orderless.influence.duplicates.search import find_copies, groups_of
-from orderless.lab.data.copies import CHANGES, altered
 
 
 def scenes(count, size=(96, 120)):

@@ -87,12 +87,11 @@ def test_another_architecture_is_refused(saved, make_net, train_set, other):
 
 
 def test_a_failed_save_keeps_the_old_file(saved, make_net, train_set, monkeypatch):
-    def half_written(tensors, path, metadata):
-        path.write_bytes(b"half")
+    def full_disk(*_):
         raise OSError("No space left on device")
 
     explainer, before = Explainer.load(saved, make_net(), train_set), saved.read_bytes()
-    monkeypatch.setattr(safetensors.torch, "save_file", half_written)
+    monkeypatch.setattr(safetensors.torch, "save", full_disk)
     with pytest.raises(OSError, match="No space"):
         explainer.save(saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from orderless.lab.runs.sweep import committed_runs
-from orderless.lab.tools import benchmark, gpu_check
+from lab.runs.sweep import committed_runs
+from lab.tools import benchmark, gpu_check
 
 MILLION = 1_000_000
 

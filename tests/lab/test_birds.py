@@ -6,11 +6,11 @@ import torch
 from PIL import Image
 from torch import nn
 
-from orderless.lab.data import cub
-from orderless.lab.data.cub import Cub
-from orderless.lab.data.download import DataError
-from orderless.lab.data.drawn_birds import DrawnBirds
-from orderless.lab.runs import frozen
+from lab.data import cub
+from lab.data.cub import Cub
+from lab.data.download import DataError
+from lab.data.drawn_birds import DrawnBirds
+from lab.runs import frozen
 
 LISTS = {
     "classes.txt": "1 001.Sooty_Tern\n2 002.Ani\n3 003.Absent\n",
@@ -78,7 +78,7 @@ def test_the_archive_unpacks_whole_or_not_at_all(folder, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(DataError, match="No space"):
         # Not by the name "backports", which setuptools unloads once torch.compile imports it.
-        patch.setattr("orderless.lab.data.download.tarfile.TarFile.extractall", disk_full)
+        patch.setattr("lab.data.download.tarfile.TarFile.extractall", disk_full)
         Cub(train=True, classes=[1], size=8)
     assert not [path for path in folder.parent.iterdir() if path.is_dir()]
     assert len(Cub(train=True, classes=[1, 2], size=8)) == 2

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from orderless.lab.data import cifar
-from orderless.lab.data.download import DataError
+from lab.data import cifar
+from lab.data.download import DataError
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from orderless.lab.runs.study import Study
-from orderless.lab.show.claims import Claims, Setting, committed_claims, verdict
-from orderless.lab.show.stats import Estimate, estimate
+from lab.runs.study import Study
+from lab.show.claims import Claims, Setting, committed_claims, verdict
+from lab.show.stats import Estimate, estimate
 
 OWN = Setting("the paper's", papers_own=True)
 

@@ -5,8 +5,8 @@ import pickle
 import miniature
 import pytest
 
-from orderless.lab.data import identity, tasks
-from orderless.lab.data.download import DataError
+from lab.data import identity, tasks
+from lab.data.download import DataError
 from orderless.lab.script import run_script
 
 NOTEBOOK = """# %% tags=["parameters"]
@@ -15,9 +15,9 @@ profile = "standard"
 # %%
 import functools
 from dataclasses import dataclass
-from orderless.lab.runs.code import Remembered
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import sweep
+from lab.runs.code import Remembered
+from lab.runs.study import Study
+from lab.runs.sweep import sweep
 
 RATE = 1
 

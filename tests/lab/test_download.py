@@ -3,8 +3,8 @@ import hashlib
 
 import pytest
 
-from orderless.lab.data import mnist
-from orderless.lab.data.download import DataError
+from lab.data import mnist
+from lab.data.download import DataError
 
 FILES = {
     name: gzip.compress(

@@ -5,9 +5,9 @@ import miniature
 import pytest
 import torch
 
-from orderless.lab.data import omniglot
-from orderless.lab.data.download import DataError
-from orderless.lab.paths import data_folder
+from lab.data import omniglot
+from lab.data.download import DataError
+from lab.paths import data_folder
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from orderless.lab.data import actions_aircraft_indoor, scenes_imagenet
-from orderless.lab.data.download import DataError
-from orderless.lab.data.tasks import Task
+from lab.data import actions_aircraft_indoor, scenes_imagenet
+from lab.data.download import DataError
+from lab.data.tasks import Task
 
 SETS = {
     "actions": (miniature.actions, ["climbing", "fixing a car"]),

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from orderless.atomic import replacing
-from orderless.lab.runs import results
+from lab.runs import results
+from orderless.files import replacing
 
 COMMITTED = Path(__file__).parents[2] / "data/results"
 
@@ -26,8 +26,8 @@ def test_two_writers_lose_nothing(tmp_path):
 def test_an_interrupted_write_changes_nothing(tmp_path):
     path = tmp_path / "file"
     path.write_text("old")
-    with pytest.raises(KeyboardInterrupt), replacing(path) as partial:
-        partial.write_text("ne")
+    with pytest.raises(KeyboardInterrupt), replacing(path) as file:
+        file.write(b"ne")
         raise KeyboardInterrupt
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("file", "old")]
 

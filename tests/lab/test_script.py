@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from orderless.lab.runs import results
+from lab.runs import results
 from orderless.lab.script import run_script
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from orderless.lab.runs.outcomes import pack, unpack
-from orderless.lab.show.stats import crossed, estimate, paired, unpaired
+from lab.runs.outcomes import pack, unpack
+from lab.show.stats import crossed, estimate, paired, unpaired
 
 
 def test_pairing_matches_scipy_whatever_the_row_order():

@@ -7,11 +7,11 @@ import torch
 from pandas.testing import assert_frame_equal
 from torch import nn
 
-from orderless.lab.runs import results
-from orderless.lab.runs.study import Study
-from orderless.lab.runs.sweep import paper_runs, sweep
-from orderless.lab.runs.training import train
-from orderless.lab.show.stats import estimate
+from lab.runs import results
+from lab.runs.study import Study
+from lab.runs.sweep import paper_runs, sweep
+from lab.runs.training import train
+from lab.show.stats import estimate
 
 pytestmark = pytest.mark.usefixtures("checkout")
 

@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch import nn
 
+from lab.data.drawn_birds import DrawnBirds
+from lab.runs import frozen
+from lab.runs.training import Job, train
+from lab.runs.two_step import Recipe, TwoSteps
 from orderless import AlphaNet
 from orderless.alpha import TimmBackbone
-from orderless.lab.data.drawn_birds import DrawnBirds
-from orderless.lab.runs import frozen
-from orderless.lab.runs.training import Job, train
-from orderless.lab.runs.two_step import Recipe, TwoSteps
 
 RESNET, CPU = "resnet18.a1_in1k", torch.device("cpu")
 

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
-from orderless.lab.data import cifar, mnist, omniglot
-from orderless.lab.data.drawn_birds import DrawnBirds
+from lab.data import cifar, mnist, omniglot
+from lab.data.drawn_birds import DrawnBirds
 
 PER_CLASS = {"train": 3, "test": 2}
 BIRDS = DrawnBirds(train=True, per_class=99, size=128)

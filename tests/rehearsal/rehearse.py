@@ -16,7 +16,7 @@ import miniature
 import timm
 import torch
 
-from orderless.lab.runs import sweep, training
+from lab.runs import sweep, training
 from orderless.lab.script import run_script
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -4,7 +4,6 @@ import filecmp
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from orderless.alpha import AlphaNet
-from orderless.atomic import replacing
+from orderless.files import replacing, status_of
 from orderless.folder.copies import COPIES, COPY_NAME, check_copy
 from orderless.folder.index import FORMAT, INDEX, read_index
 from orderless.folder.ownership import (
@@ -91,10 +90,12 @@ def write_folder(
     }
     with ExitStack() as pending:  # the last file to enter is the first to take its place
         for name, content in contents.items():
-            partial = pending.enter_context(replacing(folder / name))
-            partial.write_bytes(content)
-        partial = pending.enter_context(replacing(folder / INDEX))
-        partial.write_text(json.dumps(index, ensure_ascii=False, indent=1), "utf-8")
+            file = pending.enter_context(replacing(folder / name))
+            file.write(content)
+            file.flush()  # a full disk must show before anything is deleted
+        file = pending.enter_context(replacing(folder / INDEX))
+        file.write(json.dumps(index, ensure_ascii=False, indent=1).encode())
+        file.flush()
         for path in stale:
             path.unlink()
 
@@ -114,15 +115,16 @@ def _write_copies(photos: PhotoSet, folder: Path) -> None:
             if not place.match(COPY_NAME):  # under our own digest, it can only be a damaged copy
                 raise FileExistsError(f"{place} is another picture; choose another output folder")
         check_copy(copy)
-        with replacing(place) as partial:
-            shutil.copyfile(copy, partial)
+        with replacing(place) as file:
+            file.write(copy.read_bytes())
 
 
 def _write_weights(explainer: Explainer, folder: Path, earlier: Path | None) -> Path:
     """The new file, which has the permissions of the `earlier` one."""
     unnamed = folder / ".explainer.next"
-    with replacing(unnamed, like=earlier) as partial:
-        explainer.save(partial)
+    with replacing(unnamed, like=earlier and status_of(earlier)):
+        pass  # an empty file, whose permissions the saved one takes
+    explainer.save(unnamed)
     weights = folder / _weights_name(unnamed)
     unnamed.replace(weights)
     return weights

@@ -1,23 +1,27 @@
 """The small copies of photos: PNG files that are named by their pixels, so none can be stale."""
 
 import hashlib
+import io
+import threading
 from collections.abc import Collection
 from pathlib import Path
 
 from PIL import Image
 
-from orderless.atomic import replacing
+from orderless.files import replacing
 from orderless.folder.reading import UnreadableError, open_copy
 
 COPIES = "small_copies"
 COPY_NAME = "[0-9a-f]" * 32 + ".png"  # a glob
+WRITING = threading.Lock()  # two threads may have read the same picture
 
 
 def write_copy(photo: Image.Image, folder: Path) -> Path:
     """The path of the copy, once it is written."""
     path = folder / _name(photo)
-    with replacing(path) as partial:
-        photo.save(partial, "png", compress_level=1)
+    photo.save(encoded := io.BytesIO(), "png", compress_level=1)
+    with WRITING, replacing(path) as file:
+        file.write(encoded.getvalue())
     return path
 
 

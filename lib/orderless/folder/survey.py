@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from tqdm.auto import tqdm
 
-from orderless.bars import bar
 from orderless.folder.copies import COPIES, prune_copies, write_copy
 from orderless.folder.labels import labelled_entries
 from orderless.folder.layout import LAYOUT, Entry, entries, is_photo
@@ -138,7 +138,9 @@ def _peaks(files: list[Entry], progress: bool) -> dict[Entry, int]:
     peaks = {}
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         values = threads.map(brightest, [entry.path for entry in files])
-        for entry, value in zip(bar(files, "Measuring photos", progress), values, strict=True):
+        for entry, value in zip(
+            tqdm(files, "Measuring photos", leave=False, disable=not progress), values, strict=True
+        ):
             if value is not None:
                 peaks[entry] = value
     return peaks
@@ -155,7 +157,9 @@ def _read(
     """Each readable file with its copy. The others are added to `left_out`."""
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         results = threads.map(partial(_copied, folder=copies, size=size, reading=reading), files)
-        for entry, result in zip(bar(files, "Reading photos", progress), results, strict=True):
+        for entry, result in zip(
+            tqdm(files, "Reading photos", leave=False, disable=not progress), results, strict=True
+        ):
             if isinstance(result, Path):
                 yield entry, result
             else:

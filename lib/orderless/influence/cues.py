@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from orderless.bars import bar
 from orderless.influence.geometry import Box, Cells
 from orderless.influence.peaks import peaks
 from orderless.influence.training_set import Example
@@ -107,7 +107,7 @@ def find_cues(
     kept = {k: photo(k) for k in [k for k in order.tolist() if k in read][:MOST_OTHERS]}
     centre = torch.cat([each.features for each in kept.values()]).mean(0)
     cues: list[Cue] = []
-    for label, own in enumerate(bar(chosen, "Finding cues", progress)):
+    for label, own in enumerate(tqdm(chosen, "Finding cues", leave=False, disable=not progress)):
         photos = [kept.get(index) or photo(index) for index in own]
         rivals = [each for each in kept.values() if read[each.number] != label]
         if len(photos) > 1:

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
-
-from orderless.bars import bar
+from tqdm.auto import tqdm
 
 BATCH_PIXELS = {"cpu": 4 * 224**2, "other": 64 * 224**2}  # a CPU's caches favour small batches
 LOADERS = 8  # the most processes that read images for a GPU
@@ -55,7 +54,7 @@ def describe_all(
     samples = DataLoader(data, batch_size=None, num_workers=workers, **options)
     text = progress if isinstance(progress, str) else "Describing images"
     found = None
-    with bar(None, text, progress, total=len(data)) as done:
+    with tqdm(desc=text, total=len(data), leave=False, disable=not progress) as done:
         for batch in _batches(samples, BATCH_PIXELS["cpu" if on_cpu else "other"], seen):
             images = torch.stack([*batch.values()]).to(device)
             with blaming(f"image {min(batch)}", images[0]):

@@ -12,9 +12,9 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from orderless.alpha import AlphaNet
-from orderless.bars import bar
 from orderless.influence import audit, storage
 from orderless.influence.copying import plain_copy, plain_weights
 from orderless.influence.cues import Cue, Cues, find_cues
@@ -360,7 +360,9 @@ class Explainer:
             "normalize": normalize and tuple(normalize),
         }
         explainer = cls(own, train_set, **stored)
-        for index in bar(range(len(train_set)), "Checking training images", progress):
+        for index in tqdm(
+            range(len(train_set)), "Checking training images", leave=False, disable=not progress
+        ):
             same_example(checked, index, explainer.fingerprints[index])
         with working_on(device):
             explainer._example(0)

@@ -8,22 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orderless.atomic import replacing
+from orderless.files import replacing
 
 FORMAT, VERSION = "orderless.explainer", 2
 
 
 def write(path: Path, tensors: dict[str, Tensor], settings: dict[str, Any], version: int) -> None:
-    from safetensors.torch import save_file
+    from safetensors.torch import save
 
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps(settings)
     metadata = {"format": FORMAT, "version": str(version), "settings": text}
-    with replacing(path) as partial:
-        partial.touch()
-        usual = partial.stat().st_mode  # safetensors would make the file private to its owner
-        save_file(plain, partial, metadata | {"crc32": _checksum(plain, text)})
-        partial.chmod(usual)
+    with replacing(path) as file:
+        file.write(save(plain, metadata | {"crc32": _checksum(plain, text)}))
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -1,8 +1,1 @@
-"""The notebooks' private support: data sets, stored results, the training loop and figure style.
-
-It needs the `notebooks` extra, and is not part of the public API.
-"""
-
-from orderless.lab.runs import study, sweep, training
-
-__all__ = ["study", "sweep", "training"]
+"""`script` runs a notebook without Jupyter. The notebooks' own support is in notebooks/lab."""

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from orderless.alpha.locations import full_precision, is_traced
 from orderless.alpha.norm import TINY, signed_root
-from orderless.products import product
 
 WORKSPACE = {"cpu": 2**20, "cuda": 2**24}  # entries of A to hold at once; at least one image's
 
@@ -40,7 +39,7 @@ class _InGroups(torch.autograd.Function):
         ctx.save_for_backward(u, y, buckets)
         ctx.eps, sketch = eps, y.new_zeros(len(y), dim)
         for group, r in _groups(y, buffers=1):
-            a = product(u[group].mT, y[group]).flatten(1)
+            a = (u[group].mT @ y[group]).flatten(1)
             if eps is not None:
                 a *= _inverse_root(a, eps, out=r)
             sketch[group].scatter_add_(1, buckets.expand_as(a), a)
@@ -59,7 +58,7 @@ class _InGroups(torch.autograd.Function):
                 if ctx.eps is not None:
                     # With h = g r and t = A r², this is h (1 - |t| / 2), plus the floor's share:
                     # -eps sgn(A) mean(h t) / 2.
-                    a = product(u[group].mT, y[group]).flatten(1)
+                    a = (u[group].mT @ y[group]).flatten(1)
                     _inverse_root(a, ctx.eps, out=r)
                     h, t = g.mul_(r), a.mul_(r).mul_(r)
                     floor = torch.mul(h, t, out=r).mean(1, keepdim=True)
@@ -83,7 +82,7 @@ def _groups(y: Tensor, buffers: int) -> Iterator[tuple[Any, ...]]:
 
 def _times(rows: Tensor, matrix: Tensor) -> Tensor:
     """`rows @ matrix`, laid out as `rows` is, which spares every later step a transposition."""
-    return product(rows, matrix) if rows.stride(2) == 1 else product(matrix.mT, rows.mT).mT
+    return rows @ matrix if rows.stride(2) == 1 else (matrix.mT @ rows.mT).mT
 
 
 def _inverse_root(a: Tensor, eps: float, out: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from orderless.bars import bar
 from orderless.influence.duplicates.compare import (
     CUTOFF,
     Comparison,
@@ -67,9 +67,8 @@ def _search(pictures: Pictures, cutoff: float, progress: bool) -> Comparison:
     # The frames of a burst find only one another. So each group asks again, as one picture.
     groups = asking = everyone
     while len(asking):
-        for block in bar(
-            asking.split(BLOCK), "Looking for copies", progress and asking is everyone
-        ):
+        quiet = not progress or asking is not everyone
+        for block in tqdm(asking.split(BLOCK), "Looking for copies", leave=False, disable=quiet):
             compared = compare_new(shortlist.pairs(block))
         merged = groups_of(compared.pairs[compared.untouched(cutoff)], len(pictures))
         absorbed = (groups == everyone) & (merged != everyone)

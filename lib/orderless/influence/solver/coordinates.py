@@ -11,8 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orderless.products import product
-
 BLOCK = 2**22  # entries converted to float64 at a time
 ALL_AXES = 2048  # up to this rank, finding every principal axis repays its cubic cost
 TOP_AXES = 128
@@ -31,11 +29,11 @@ class Rotated:
         return Rotated(self.x[rows])
 
     def times(self, w: Tensor, rough: bool = False) -> Tensor:
-        return product(self.single, w.float()).double() if rough else self.x @ w
+        return (self.single @ w.float()).double() if rough else self.x @ w
 
     def transposed_times(self, r: Tensor, rough: bool = False) -> Tensor:
         # Transposed, which is the faster way round.
-        return (product(r.T.float(), self.single) if rough else r.T @ self.x).T.double()
+        return (r.T.float() @ self.single if rough else r.T @ self.x).T.double()
 
     def preconditioner(self, weights: Tensor, penalty: Tensor) -> Preconditioner:
         """About the inverse of xᵀ diag(weights) x + diag(penalty), for two column vectors."""
@@ -79,7 +77,7 @@ class InPlace:
 
     def times(self, w: Tensor, rough: bool = False) -> Tensor:
         if rough:
-            plain = product(self.single, w[:-1].to(self.single))
+            plain = self.single @ w[:-1].to(self.single)
         else:
             plain = torch.cat([rows.double() @ w[:-1] for rows in _rows(self.z)])
         return plain + (w[-1:] - self.mean @ w[:-1])
@@ -88,7 +86,7 @@ class InPlace:
         total = r.sum(0, keepdim=True)
         result = -total.T * self.mean  # transposed, which is the faster way round
         if rough:
-            result += product(r.T.to(self.single), self.single)
+            result += r.T.to(self.single) @ self.single
         else:
             for rows, own in zip(_rows(self.z), _rows(r, like=self.z), strict=True):
                 result.addmm_(own.T, rows.double())

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from orderless.bars import bar
 from orderless.influence.solver.coordinates import (
     BLOCK,
     Coordinates,
@@ -87,7 +87,7 @@ def fit_dual(
     if not mean.isfinite().all():
         raise ValueError("the descriptors hold NaN or infinity")
 
-    with bar(None, "Fitting the last layer", progress, unit="λ") as done:
+    with tqdm(desc="Fitting the last layer", unit="λ", leave=False, disable=not progress) as done:
         x = coordinates(descriptors, mean)
         unit = float(x.squared_norms.mean() + mean.square().sum()) or 1
         grid = [
