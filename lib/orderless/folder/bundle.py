@@ -122,7 +122,7 @@ def _write_copies(photos: PhotoSet, folder: Path) -> None:
 def _write_weights(explainer: Explainer, folder: Path, earlier: Path | None) -> Path:
     """The new file, which has the permissions of the `earlier` one."""
     unnamed = folder / ".explainer.next"
-    with replacing(unnamed, like=earlier and status_of(earlier)):
+    with replacing(unnamed, like=status_of(earlier) if earlier else None):
         pass  # an empty file, whose permissions the saved one takes
     explainer.save(unnamed)
     weights = folder / _weights_name(unnamed)
