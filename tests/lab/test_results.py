@@ -1,4 +1,5 @@
 import json
+import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -51,6 +52,26 @@ def test_a_bad_line_is_named_and_never_overwritten(tmp_path, line, message):
     with pytest.raises(ValueError, match=message):
         results.store(path, record("b"))
     assert path.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("edited", "dirty"),
+    [
+        ("lib/orderless/a.py", True),
+        ("notebooks/01.py", True),
+        ("notebooks/lab/runs/a.py", True),
+        ("notebooks/01.ipynb", False),
+    ],
+)
+def test_a_run_from_edited_code_says_so(checkout, edited, dirty):
+    path = checkout / edited
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("before")
+    git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org"]
+    for arguments in (["init"], ["add", edited], ["commit", "--no-gpg-sign", "-m", "Add"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    path.write_text("after")
+    assert results._commit.__wrapped__().endswith("-dirty") == dirty
 
 
 def test_committed_results_open_and_come_from_real_data():

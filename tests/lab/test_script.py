@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,19 @@ from lab.runs import results
 from orderless.lab.script import run_script
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+WHERE_IS_LAB = """# %% tags=["parameters"]
+# %%
+from dataclasses import dataclass
+import lab
+
+@dataclass(frozen=True)
+class Run:
+    seed: int = 0
+
+study = lab.study.Study("toy", "standard", "cpu", False, "local")
+rows = lab.sweep.sweep(study, "main", [Run()], str, lambda *_: [{"file": lab.__file__}])
+print(rows.file[0])
+"""
 
 
 def test_parameters_replace_the_defaults(tmp_path, capsys):
@@ -18,6 +32,17 @@ def test_parameters_replace_the_defaults(tmp_path, capsys):
     assert capsys.readouterr().out == "1 two\n"
     with pytest.raises(ValueError, match="no parameter c, only a, b"):
         run_script(source, {"c": 3})
+
+
+def test_lab_is_found_beside_the_script_and_by_its_workers(checkout):
+    """As when orderless comes from a wheel: -S leaves out the editable install's paths."""
+    shutil.copytree(NOTEBOOKS / "lab", checkout / "notebooks/lab")
+    (checkout / "notebooks/toy.py").write_text(WHERE_IS_LAB)
+    folders = [folder for folder in sys.path if Path(folder) != NOTEBOOKS]
+    command = [sys.executable, "-S", "-m", "orderless.lab.script", "notebooks/toy.py"]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+    printed = subprocess.check_output(command, text=True, env=variables)
+    assert printed.splitlines()[-1] == str(checkout / "notebooks/lab/__init__.py")
 
 
 def test_two_processes_agree_on_the_hashes_and_on_alpha(checkout):

@@ -6,6 +6,7 @@ python -m orderless.lab.script notebooks/11_from_scratch.py profile=paper seeds=
 import argparse
 import ast
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ PARAMETERS_CELL = re.compile(r'^# %% tags=\["parameters"\]\n.*?(?=^# %%)', re.DO
 
 
 def run_script(source: Path, parameters: dict[str, Any]) -> None:
+    """Run a notebook's cells in this process, with `parameters` in place of their defaults."""
     text = source.read_text("utf-8-sig")
     cell = PARAMETERS_CELL.search(text)
     if not cell:
@@ -21,6 +23,9 @@ def run_script(source: Path, parameters: dict[str, Any]) -> None:
     exec(cell[0], {}, defaults)
     if unknown := sorted(parameters.keys() - defaults.keys()):
         raise ValueError(f"{source.name} has no parameter {unknown[0]}, only {', '.join(defaults)}")
+    folder = str(source.resolve().parent)
+    if folder not in sys.path:  # as `python script.py` does, so that `lab` is found beside it
+        sys.path.insert(0, folder)
     # Blank lines in the cell's place keep the line numbers of a traceback true.
     rest = text.replace(cell[0], "\n" * cell[0].count("\n"))
     exec(compile(rest, source, "exec"), {"__name__": "__main__", **defaults, **parameters})

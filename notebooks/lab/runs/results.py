@@ -78,7 +78,7 @@ def provenance(device: torch.device) -> dict[str, Any]:
 @cache  # a process goes on running the code that it started with
 def _commit() -> str | None:
     commit = _git("rev-parse", "--short=10", "HEAD")
-    edited = _git("status", "--porcelain", "-uno", "--", "lib", "notebooks/*.py")
+    edited = _git("status", "--porcelain", "-uno", "--", "lib", "notebooks/lab", "notebooks/*.py")
     return commit + ("-dirty" if edited else "") if commit else None
 
 

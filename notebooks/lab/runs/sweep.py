@@ -200,11 +200,12 @@ def _submit(worker: _Worker, runs: dict[str, Any], bar: Any) -> None:
 
     study = worker.study
     on_gpu = study.device.type == "cuda"
-    # A local job would see the first GPU alone, whichever ones this process may use.
-    gpus = os.environ.get(VISIBLE)
-    python = ["env", *(["-u", VISIBLE] if gpus is None else [f"{VISIBLE}={gpus}"]), sys.executable]
-    folder = study.scratch / "submitit"
-    executor = submitit.AutoExecutor(folder, study.executor, local_python=shlex.join(python))
+    executor = submitit.AutoExecutor(
+        study.scratch / "submitit",
+        study.executor,
+        local_python=_python(same_gpus=True),
+        slurm_python=_python(same_gpus=False),
+    )
     executor.update_parameters(
         name=study.name,
         timeout_min=JOB_MINUTES[study.executor],
@@ -227,3 +228,15 @@ def _submit(worker: _Worker, runs: dict[str, Any], bar: Any) -> None:
         for job in jobs:
             job.cancel(check=False)
         raise
+
+
+def _python(*, same_gpus: bool) -> str:
+    """The shell command that starts a worker's Python. It finds `lab`, which is in no wheel."""
+    command = ["env"]
+    if same_gpus:  # submitit would show a local job the first GPU alone
+        gpus = os.environ.get(VISIBLE)
+        command += ["-u", VISIBLE] if gpus is None else [f"{VISIBLE}={gpus}"]
+    folders = [str(Path(__file__).resolve().parents[2])]
+    if inherited := os.environ.get("PYTHONPATH"):
+        folders.append(inherited)
+    return shlex.join([*command, f"PYTHONPATH={os.pathsep.join(folders)}", sys.executable])
