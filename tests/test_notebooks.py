@@ -42,7 +42,9 @@ def test_committed_outputs_are_standard_and_clean(name):
     assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
     texts = [o.get("text") or o.data["text/plain"] for o in outputs]
     assert any("profile standard" in text for text in texts)
-    noise = re.search(r"\\r|profile quick|/(home|Users|tmp|root|work)/|\.venv", json.dumps(texts))
+    noise = re.search(
+        r"\\r|it/s|profile quick|/(home|Users|tmp|root|work)/|\.venv", json.dumps(texts)
+    )
     assert not noise
 
 
@@ -78,7 +80,8 @@ def test_a_failed_assertion_fails_the_run(checkout):
 def test_progress_is_shown_but_not_saved(checkout):
     code = (
         "from lab.show.progress import progress\n"
-        'print(sum(progress(range(5), description="adding")))'
+        "from tqdm.auto import tqdm\n"
+        'print(sum(tqdm(progress(range(5), description="adding"), "a widget", leave=False)))'
     )
     done = execute(checkout, code, "--profile", "standard", "01")
     assert "adding:" in done.stdout and "encryption" not in done.stderr
@@ -110,3 +113,5 @@ def test_make_report_leaves_one_page_in_which_names_stay_text(tmp_path):
     assert "&lt;b&gt;$a$" in body and "犬 &amp; co" in body and names[0] not in body
     assert "What to act on" in body and "orderless.folder" not in body
     assert not re.search(r'(src|href)="http', page)
+    assert "Reading photos" in done.stderr
+    assert not re.search(r"it/s|s/it|jupyter\.widget", body)

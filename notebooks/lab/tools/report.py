@@ -16,11 +16,14 @@ from nbformat import NotebookNode
 from traitlets.config import Config
 
 from lab.paths import root
-from lab.tools.execute import ENCRYPTED
+from lab.tools.execute import ENCRYPTED, tidied
 from orderless.files import replacing, status_of
 from orderless.folder.ownership import REPORT, check_output
 
 TEXTS = ("folder", "output", "labels", "unlabelled", "ignore", "backbone")
+# papermill can forward text to the terminal, but not the widgets that tqdm would choose.
+TEXT_BARS = "--IPKernelApp.exec_lines=import tqdm.auto; tqdm.auto.tqdm = tqdm.std.tqdm"
+CELL_COUNTER = {"bar_format": "Step {n} of {total}", "leave": False}  # short, so a bar covers it
 PAGE_SETTINGS = {
     "TagRemovePreprocessor": {"remove_cell_tags": ["not-in-report"]},
     "ClearMetadataPreprocessor": {"enabled": True},
@@ -44,13 +47,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         try:
             executed = papermill.execute_notebook(
-                notebook, Path(scratch, "report.ipynb"), _parameters(), config=ENCRYPTED
+                notebook,
+                Path(scratch, "report.ipynb"),
+                _parameters(),
+                config=ENCRYPTED,
+                extra_arguments=[TEXT_BARS],
+                progress_bar=CELL_COUNTER,
+                stderr_file=sys.stderr,
             )
         except papermill.PapermillExecutionError as error:
             sys.exit(f"{error.ename}: {error.evalue}")
         check_output(report.parent, [REPORT])  # the run may have taken hours
         with replacing(report, like=earlier) as file:
-            file.write(_page(executed).encode())
+            file.write(_page(tidied(executed)).encode())
     print("The report is", report)
 
 
