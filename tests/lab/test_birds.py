@@ -106,3 +106,6 @@ def test_feature_maps_are_computed_once_for_each_image(checkout, monkeypatch):
     frozen.FrozenBackbone("one")(images)
     frozen.FrozenBackbone("other")(images)
     assert len(calls) == 5
+    monkeypatch.setattr(frozen, "_backbone_code", lambda: "edited")
+    frozen.FrozenBackbone("one")(images)
+    assert len(calls) == 7

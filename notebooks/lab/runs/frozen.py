@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchvision.transforms import Normalize
 
 from lab.paths import cache_folder
+from lab.runs.code import digest
 from lab.runs.training import has_bfloat16, mixed_precision
 from orderless.alpha import AlphaNet, TimmBackbone
 from orderless.alpha.probe import Edges
@@ -34,8 +35,9 @@ TRUNK = 99  # as a stage: everything before the last block
 class FrozenBackbone(nn.Module):
     """`TimmBackbone` without gradients. Its weights load when first needed.
 
-    Maps are filed under the pixels themselves, so a changed image never meets a stale one; `keep`
-    says whether to file them at all. `mixed` computes them in bfloat16 where that is faster.
+    Maps are filed under the pixels themselves and the backbone's code, so a change to either never
+    meets a stale one; `keep` says whether to file them at all. `mixed` computes them in bfloat16
+    where that is faster.
     """
 
     def __init__(
@@ -48,7 +50,8 @@ class FrozenBackbone(nn.Module):
         lookup = _lookup(cache_folder() if self.keep else None)
         pixels = images.detach().cpu().float().contiguous().numpy()
         mixed = self.mixed and has_bfloat16(images.device)
-        maps = [lookup(self.name, self.stage, mixed, each, images.device) for each in pixels]
+        code = _backbone_code()
+        maps = [lookup(self.name, self.stage, mixed, rgb, images.device, code) for rgb in pixels]
         return torch.from_numpy(np.stack(maps)).to(images)
 
     def cell_edges(self, size: Sequence[int], grid: Sequence[int]) -> Edges:
@@ -119,9 +122,15 @@ def _lookup(folder: Path | None) -> Any:
     return joblib.Memory(folder, compress=1, verbose=0).cache(_feature_map, ignore=["device"])
 
 
+@cache
+def _backbone_code() -> str:
+    return digest(TimmBackbone, _halves)
+
+
 def _feature_map(
-    name: str, stage: int | None, mixed: bool, rgb: np.ndarray, device: torch.device
+    name: str, stage: int | None, mixed: bool, rgb: np.ndarray, device: torch.device, code: str
 ) -> np.ndarray:
+    """(channels, height, width). `code` is only there to be part of the cache's key."""
     image = torch.from_numpy(rgb)[None].to(device, memory_format=torch.channels_last)
     plain = torch.autocast(device.type, enabled=False)
     with torch.no_grad(), mixed_precision(device, cpu_too=True) if mixed else plain:
