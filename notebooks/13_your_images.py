@@ -53,18 +53,12 @@ import orderless.folder
 from lab.data.tasks import example_folder
 from lab.paths import open_in_jupyter, root
 from lab.runs.study import Study
-from lab.runs.training import Job
-from lab.runs.two_step import Recipe, TwoSteps
 from lab.show import cards, style
 from lab.show.display import say, show_figure, show_html, show_table
-from lab.show.progress import progress
 from lab.show.stats import estimate, proportion
-from orderless import AlphaNet
 from orderless.influence.explorer import Explorer
 
 study = Study("13_your_images", profile, device, retrain, size=size)
-if type(epochs) is not int or epochs < 0:
-    raise ValueError(f"epochs={epochs!r} must be a whole number, or 0 for no fine-tuning")
 if (folder is not None or unlabelled) and open_in_jupyter(study.name):
     raise RuntimeError(
         "This notebook is tracked by git, and would be saved with your photos in it. Use `make "
@@ -96,17 +90,7 @@ if epochs or any(each is not None for each in choices):
 # as in [the fine-tuning notebook](10_fine_tuning.ipynb), but with momentum, a falling rate and a
 # clipped gradient, which suit a few epochs.
 
-
 # %% tags=["not-in-report"]
-def fine_tuned(net: AlphaNet, photos: orderless.folder.PhotoSet) -> AlphaNet:
-    with tempfile.TemporaryDirectory() as scratch, progress(description="fine-tuning") as bar:
-        job = Job(0, study.device, Path(scratch) / "epoch.pt", bar.set_postfix_str)
-        steps = TwoSteps(job, net, photos, Recipe(epochs, brief=True))
-        if steps.fit_everything(lambda _: {})[-1].get("diverged"):
-            raise RuntimeError("fine-tuning diverged; set epochs to 0, or try another backbone")
-    return net
-
-
 found = orderless.folder.examine(
     source,
     OUTPUT,
@@ -115,8 +99,8 @@ found = orderless.folder.examine(
     ignore=ignore,
     backbone=BACKBONE,
     size=SIZE,
+    epochs=epochs,
     device=study.device,
-    tune=fine_tuned if epochs else None,
 )
 
 # %% [markdown]

@@ -17,14 +17,13 @@ def job(checkout):
     return Job(0, CPU, checkout / "run.pt", lambda _: None)
 
 
-@pytest.mark.parametrize("brief", [False, True])
 @pytest.mark.parametrize("reached", [False, True])
-def test_decay_alone_does_not_pass_for_training(job, reached, brief):
+def test_decay_alone_does_not_pass_for_training(job, reached):
     torch.manual_seed(0)
     backbone = nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.ReLU())
     start = backbone[0].weight.detach().clone()
     net = AlphaNet(backbone, 8, 4)
-    steps = TwoSteps(job, net, DrawnBirds(train=True, per_class=4, size=32), Recipe(3, brief=brief))
+    steps = TwoSteps(job, net, DrawnBirds(train=True, per_class=4, size=32), Recipe(3))
     if not reached:
         backbone[0].weight.register_hook(torch.zeros_like)
     steps.fit_everything(lambda _: {})

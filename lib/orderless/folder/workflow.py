@@ -1,11 +1,9 @@
 """From a folder of photos to a tested classifier, and what to act on."""
 
-import copy
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +14,7 @@ from orderless.alpha import AlphaNet
 from orderless.folder.findings import Findings, check_results, earlier_cues
 from orderless.folder.reading import PhotoSet
 from orderless.folder.survey import survey, unlabelled_files, unlabelled_photos
+from orderless.folder.tuning import fine_tuned
 from orderless.influence import Cues, Explainer, describe_all, fit_dual
 from orderless.influence.audit import copies_in, held_out_logits, listed, wrong_labels
 
@@ -24,6 +23,17 @@ ALPHAS = (1.0, 1.5, 2.0, 2.5, 3.0)
 TRIAL_PHOTOS = 600  # about as many training photos choose α
 MANY_PHOTOS = 2000  # beyond that they choose λ too, which would take most of the time
 Folder = str | os.PathLike
+
+
+class Trials(NamedTuple):
+    """How each α does on some of the training photos."""
+
+    labels: Tensor  # (photos,)
+    logits: dict[float, Tensor]  # (photos, classes) at each α, cross-validated
+    l2s: dict[float, float]  # the λ chosen at each α
+
+    def loss(self, alpha: float) -> float:
+        return F.cross_entropy(self.logits[alpha], self.labels).item()
 
 
 def examine(
@@ -35,8 +45,8 @@ def examine(
     ignore: Any = None,
     backbone: str = BACKBONE,
     size: int = 224,
+    epochs: int = 0,
     device: torch.device | str = "cpu",
-    tune: Callable[[AlphaNet, PhotoSet], AlphaNet] | None = None,
     progress: bool = True,
 ) -> Findings:
     """Train and test a classifier, and audit its data. `Findings.save` writes the results.
@@ -44,66 +54,75 @@ def examine(
     Args:
         labels: a CSV of file and class, and perhaps split, in place of subfolders.
         unlabelled: a folder of photos to label.
-        ignore: numbers of cues from an earlier run on the same photos, to be blind to.
-        tune: fine-tunes a net on the training photos.
+        ignore: numbers of cues from an earlier run on the same photos, to remove from the model.
+        epochs: of fine-tuning the whole network, on mirrored crops. 0 leaves the backbone frozen.
     """
-    numbers = _cue_numbers(ignore)
+    # What can fail at once comes before the photos are read.
+    if type(epochs) is not int or epochs < 0:
+        raise ValueError(f"epochs={epochs!r} must be a whole number, or 0 for no fine-tuning")
+    ignored = _cue_numbers(ignore)
     place = Path(output).expanduser().resolve()
     table = None if labels is None else Path(labels).expanduser().resolve()
     check_results(place, backbone, table, labelling=unlabelled is not None)
     to_label = None if unlabelled is None else unlabelled_files(unlabelled, place, size)
-    earlier = earlier_cues(place) if numbers else {}
-    options: dict[str, Any] = {"dim": 8192, "learn": tune is not None}
+    first_seen = earlier_cues(place) if ignored else {}
+    options: dict[str, Any] = {"dim": 8192, "learn": epochs > 0}
     trial_net = AlphaNet.from_timm(backbone, 2, **options).eval().to(device)
 
     found = survey(folder, place, size, labels=labels, progress=progress)
+    train = found.train
     new_photos = None
     if to_label is not None:
-        new_photos, unread = unlabelled_photos(*to_label, found.train, progress)
+        new_photos, unread = unlabelled_photos(*to_label, train, progress)
         found = found._replace(left_out=found.left_out | unread)
 
-    copies = copies_in(found.train, found.test, progress=progress)
-    train_groups, test_groups = copies.groups.split([len(found.train), len(found.test)])
-    counted = test_groups == torch.arange(len(found.train), len(copies.groups))
+    copies = copies_in(train, found.test, progress=progress)
+    train_groups, test_groups = copies.groups.split([len(train), len(found.test)])
+    counted = test_groups == torch.arange(len(train), len(copies.groups))
     if not counted.any():
         raise ValueError("every test photo is a near-duplicate of a training photo; add others")
 
-    distinct = _one_of_each(train_groups, found.train.labels)
-    trial_labels, trials, l2s = _try_alphas(trial_net, found.train, distinct, progress)
-    alpha = min(ALPHAS, key=lambda each: float(F.cross_entropy(trials[each], trial_labels)))
-    net = AlphaNet(
-        trial_net.backbone, trial_net.channels, len(found.train.class_names), alpha=alpha, **options
-    )
+    distinct = _one_of_each(train_groups, train.labels)
+    trials = _try_alphas(trial_net, train, distinct, progress)
+    alpha = min(ALPHAS, key=trials.loss)
+    l2 = None
     # Cross-validating among copies would reward learning them by heart.
-    l2 = l2s[alpha] if len(found.train) > MANY_PHOTOS or not distinct.all() else None
-    explainer = frozen = Explainer.fit(net.to(device), found.train, l2=l2, progress=progress)
-    if tune is not None:
-        explainer = Explainer.fit(
-            tune(copy.deepcopy(frozen.net), found.train), found.train, progress=progress
-        )
+    if len(train) > MANY_PHOTOS or not distinct.all():
+        l2 = trials.l2s[alpha]
+    classes = len(train.class_names)
+    net = AlphaNet(trial_net.backbone, trial_net.channels, classes, alpha=alpha, **options)
+    frozen = Explainer.fit(net.to(device), train, l2=l2, progress=progress)
+    explainer = frozen
+    if epochs:
+        tuned_net = fine_tuned(frozen.net, train, epochs, progress)
+        explainer = Explainer.fit(tuned_net, train, progress=progress)
+
     cues = explainer.cues(progress=progress)
-    if numbers:
-        _check_cues(numbers, cues, earlier)
-        explainer = explainer.without(*(cues[number] for number in numbers))
+    if ignored:
+        _check_cues(ignored, cues, first_seen)
+        explainer = explainer.without(*(cues[number] for number in ignored))
 
     test = explainer.describe(found.test, labelled=True)
-    judge = explainer if tune is None else frozen
-    # Fine-tuning learns wrong labels by heart, so the frozen backbone judges them.
-    suspects = wrong_labels(judge, test if tune is None else found.test, cutoff=0)
+    if epochs:  # fine-tuning learns wrong labels by heart, so the frozen backbone judges them
+        judge = frozen
+        suspects = wrong_labels(judge, found.test, cutoff=0)
+    else:
+        judge = explainer
+        suspects = wrong_labels(judge, test, cutoff=0)
     return Findings(
         output=place,
         survey=found,
         backbone=backbone,
         options=options,
         alpha=alpha,
-        trials=trials,
-        trial_labels=trial_labels,
+        trials=trials.logits,
+        trial_labels=trials.labels,
         explainer=explainer,
-        own_beta=judge.beta.cpu()[range(len(found.train)), found.train.labels],
+        own_beta=judge.beta.cpu()[range(len(train)), train.labels],
         test=test,
         cues=cues,
-        ignored=numbers,
-        duplicates=listed(copies, len(found.train)),
+        ignored=ignored,
+        duplicates=listed(copies, len(train)),
         counted=counted,
         doubted=suspects,
         unlabelled=new_photos,
@@ -119,50 +138,64 @@ def _one_of_each(groups: Tensor, labels: Tensor) -> Tensor:
     return torch.isin(torch.arange(len(labels)), torch.tensor(list(firsts.values())))
 
 
-def _try_alphas(
-    net: AlphaNet, photos: PhotoSet, distinct: Tensor, progress: bool
-) -> tuple[Tensor, dict[float, Tensor], dict[float, float]]:
-    """Some `distinct` photos' labels, and at each α their cross-validated logits and λ."""
-    classes = range(len(photos.class_names))
-    order = torch.randperm(len(photos), generator=torch.Generator().manual_seed(0))
-    order = order[distinct[order]]
-    each = max(3, TRIAL_PHOTOS // len(classes))
-    some = torch.cat([order[photos.labels[order] == label][:each] for label in classes])
+def _try_alphas(net: AlphaNet, photos: PhotoSet, distinct: Tensor, progress: bool) -> Trials:
+    """How each α does on a sample of the `distinct` photos, from one pass through the backbone."""
 
-    def described(images: Tensor) -> Tensor:
-        maps, pooled = net.features(images), []
+    def at_each_alpha(images: Tensor) -> Tensor:
+        maps = net.features(images)
+        descriptors = []
         for alpha in ALPHAS:
             net.pool.alpha.fill_(alpha)
-            pooled.append(net.describe(maps))
-        return torch.stack(pooled, 1).cpu()
+            descriptors.append(net.describe(maps))
+        return torch.stack(descriptors, 1).cpu()  # (image, α, size)
 
-    device, labels = net.classifier.weight.device, photos.labels[some]
-    z = describe_all(
-        described,
-        Subset(photos, some.tolist()),
-        device=device,
+    sample = _trial_sample(photos, distinct)
+    described = describe_all(
+        at_each_alpha,
+        Subset(photos, sample.tolist()),
+        device=net.classifier.weight.device,
         progress=progress and "Trying each α",
     )
-    by_alpha = dict(zip(ALPHAS, z.transpose(0, 1).contiguous(), strict=True))
-    l2s = {alpha: fit_dual(own, labels).l2 for alpha, own in by_alpha.items()}
-    return labels, {a: held_out_logits(own, labels, l2s[a]) for a, own in by_alpha.items()}, l2s
+    labels = photos.labels[sample]
+    logits = {}
+    l2s = {}
+    for column, alpha in enumerate(ALPHAS):
+        descriptors = described[:, column].contiguous()
+        l2s[alpha] = fit_dual(descriptors, labels).l2
+        logits[alpha] = held_out_logits(descriptors, labels, l2s[alpha])
+    return Trials(labels, logits, l2s)
+
+
+def _trial_sample(photos: PhotoSet, distinct: Tensor) -> Tensor:
+    """The indices of about `TRIAL_PHOTOS` distinct photos, as many of each class as of another."""
+    classes = len(photos.class_names)
+    per_class = max(3, TRIAL_PHOTOS // classes)
+    order = torch.randperm(len(photos), generator=torch.Generator().manual_seed(0))
+    order = order[distinct[order]]
+    labels = photos.labels[order]
+    return torch.cat([order[labels == label][:per_class] for label in range(classes)])
 
 
 def _cue_numbers(ignore: Any) -> list[int]:
-    given = [] if ignore is None else ignore if isinstance(ignore, list | tuple) else [ignore]
-    words = [word for each in given for word in re.split(r"[\s,;\[\]]+", str(each)) if word]
+    """The sorted numbers in `ignore`, which may be one, a list, or a text such as "0,2"."""
+    if ignore is None:
+        return []
+    items = ignore if isinstance(ignore, list | tuple) else [ignore]
+    words = re.findall(r"[^\s,;\[\]]+", " ".join(map(str, items)))
     if not all(word.isdecimal() for word in words):
         raise ValueError(f"ignore={ignore!r} must be cue numbers from a report, such as 0 or 0,2")
-    return sorted({*map(int, words)})
+    return sorted({int(word) for word in words})
 
 
 def _check_cues(numbers: list[int], cues: Cues, earlier: dict[int, str]) -> None:
+    """Refuse a number that names no cue, or another cue than in the earlier report."""
     for number in numbers:
         if number >= len(cues):
             raise ValueError(
                 f"ignore names cue {number}, but there are {len(cues)}, numbered from 0"
             )
-        if (now := cues[number].examples[0].name) != earlier.get(number, now):
+        now = cues[number].examples[0].name
+        if number in earlier and earlier[number] != now:
             raise ValueError(
                 f"cue {number} was first seen in {earlier[number]} in the earlier report, but now "
                 f"in {now}: the photos or settings have changed. Run without ignore first."
