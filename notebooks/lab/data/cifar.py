@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from lab.data.download import DataError, downloaded_folder
 from lab.data.in_memory import Images
 from lab.data.mnist import load_digits
+from lab.data.splits import Splits
 from lab.paths import data_folder
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
@@ -28,13 +29,16 @@ DESCRIPTIONS = {
 
 
 @cache
-def load_small_photos(name: str) -> tuple[Images, Images]:
+def load_small_photos(name: str) -> Splits[Images]:
     """The training and test images, 3×32×32, of a set in `DESCRIPTIONS`."""
     if name == "mnist-sample":
         train, test = load_digits(name)
-        return _like_cifar(train.per_class(30, seed=0)), _like_cifar(test.per_class(10, seed=0))
+        return Splits(
+            train=_like_cifar(train.per_class(30, seed=0)),
+            test=_like_cifar(test.per_class(10, seed=0)),
+        )
     *batches, last = MD5
-    return _read(batches), _read([last])
+    return Splits(_read(batches), _read([last]))
 
 
 def _read(names: list[str]) -> Images:

@@ -6,7 +6,8 @@ import zlib
 from pathlib import Path
 from zipfile import BadZipFile
 
-from backports import tarfile  # Python's own has no safe filter before 3.11.4
+# Python's own has no safe filter before 3.11.4, and pooch's Untar uses none before 3.12.
+from backports import tarfile
 
 
 class DataError(RuntimeError):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lab.data.download import download
 from lab.data.in_memory import Images
+from lab.data.splits import Splits
 from lab.paths import data_folder
 
 URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
@@ -24,9 +25,10 @@ DESCRIPTIONS = {
 
 
 @cache
-def load_digits(name: str) -> tuple[Images, Images]:
+def load_digits(name: str) -> Splits[Images]:
     """The training and test images of a set in `DESCRIPTIONS`."""
-    return {"mnist": _official, "mnist-sample": _sample}[name]()
+    reader = {"mnist": _official, "mnist-sample": _sample}[name]
+    return Splits(*reader())
 
 
 def _official() -> tuple[Images, Images]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lab.data.download import DataError, download
 from lab.data.mnist import load_digits
+from lab.data.splits import Splits
 from lab.data.textfile import read_lines
 from lab.paths import data_folder
 
@@ -44,19 +45,19 @@ DRAWINGS, SIDE = 20, 28
 
 
 @cache
-def load_characters(name: str) -> tuple[Tensor, Tensor]:
+def load_characters(name: str) -> Splits[Tensor]:
     """The training and test classes of a set in `DESCRIPTIONS`.
 
     Each is uint8 (classes, 20, 1, 28, 28), bright on black. Four classes in a row are the rotations
     of one character.
     """
     if name == "mnist-sample":
-        digits = load_digits(name)[0].per_class(DRAWINGS, seed=0).pixels.unflatten(0, (10, -1))
-        return _rotated(digits[:5]), _rotated(digits[5:])
+        digits = load_digits(name).train.per_class(DRAWINGS, seed=0).pixels.unflatten(0, (10, -1))
+        return Splits(_rotated(digits[:5]), _rotated(digits[5:]))
     train, test = map(characters, SPLITS[name])
     if shared := sorted(set(train) & set(test)):
         raise DataError(f"{shared[0]} is listed both for training and for testing")
-    return _rotated(_drawings(train)), _rotated(_drawings(test))
+    return Splits(_rotated(_drawings(train)), _rotated(_drawings(test)))
 
 
 def characters(split: str) -> list[str]:

@@ -13,6 +13,7 @@ from lab.data.actions_aircraft_indoor import aircraft, indoor67, stanford40
 from lab.data.cub import Cub
 from lab.data.drawn_birds import DrawnBirds
 from lab.data.scenes_imagenet import imagenet, scenes15, scenes15_folder
+from lab.data.splits import Splits
 from lab.paths import root
 from lab.runs.study import Study
 
@@ -75,12 +76,14 @@ class Task:
     per_class: tuple[int, int] | None = None
 
     @cache  # noqa: B019 (a task is a few numbers, and its sets hold only paths)
-    def load(self) -> tuple[Any, Any]:
+    def load(self) -> Splits[Any]:
         """The training and test sets."""
-        train, test = SETS[self.data][1](self.size)
+        _, reader = SETS[self.data]
+        train, test = reader(self.size)
         if self.per_class is None:
-            return train, test
-        return train.per_class(self.per_class[0]), test.per_class(self.per_class[1])
+            return Splits(train, test)
+        train_cap, test_cap = self.per_class
+        return Splits(train.per_class(train_cap), test.per_class(test_cap))
 
     def describe(self) -> str:
         cap = ", {} training and {} test photos a class"
@@ -102,7 +105,7 @@ class BirdSetup:
     size: int
     backbone: str
 
-    def load(self) -> tuple[Birds, Birds]:
+    def load(self) -> Splits[Birds]:
         """The training and test sets."""
         return Task(self.data, self.size).load()
 

@@ -85,8 +85,8 @@ def train(
 
 def _resume(job: Job, stateful: list[Any]) -> tuple[int, list[Row]]:
     found = distributed.rank() == 0 and job.checkpoint.exists()
-    own = torch.load(job.checkpoint, map_location="cpu", weights_only=True) if found else None
-    if not (saved := distributed.gathered(own)[0]):
+    loaded = torch.load(job.checkpoint, map_location="cpu", weights_only=True) if found else None
+    if not (saved := distributed.gathered(loaded)[0]):
         return 0, []
     if saved["format"] != CHECKPOINT_FORMAT:
         raise ValueError(
