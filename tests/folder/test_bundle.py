@@ -49,7 +49,7 @@ def test_a_failed_save_leaves_the_old_model_and_a_good_one_replaces_it(
     save(explainer, tmp_path / "saved", BACKBONE, **OPTIONS)
     assert len([*tmp_path.glob("saved/*.safetensors")]) == 1
     explainer.l2 = 0.25
-    monkeypatch.setattr(Path, "write_text", lambda *_: 1 / 0)
+    monkeypatch.setattr(json, "dumps", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         save(explainer, tmp_path / "saved", BACKBONE, **OPTIONS)
     assert load(tmp_path / "saved").l2 == 0.5

@@ -126,6 +126,8 @@ def pet_rows(form):
         ("index,specimen,animal", "{mixed},{id},{pet}"),
         ("id,image_id,label", "{mixed},{id},{pet}"),
         ("age,id,label", "{mixed},{id},{pet}"),
+        ("name,source,label", "{id},web/p{id}.jpg,{pet}"),
+        ("age,name,label", "{mixed},{id}.jpg,{pet}"),
         ("", "{row},{id}.jpg,{pet}"),
         ("", "{id},{pet}"),
         (",animal", "{id}.jpg,{pet}"),

@@ -1,6 +1,6 @@
 import pytest
 
-from orderless.folder.layout import entries
+from orderless.folder.layout import entries_by_folder
 
 
 @pytest.fixture
@@ -13,8 +13,9 @@ def read(tmp_path):
             suffix = ".txt" if subfolder.endswith(("labels", "notes")) else ".jpg"
             for number in range(3):
                 (tmp_path / subfolder / f"{number}{suffix}").touch()
-        found = {}
-        for entry in entries(tmp_path):
+        labelled, left_out = entries_by_folder(tmp_path)
+        found = {name.rpartition("/")[0]: None for name in left_out}
+        for entry in labelled:
             found["/".join(entry.place)] = f"{entry.label}*" if entry.held_out else entry.label
         return found
 

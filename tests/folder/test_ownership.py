@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import shutil
 from pathlib import Path
 
@@ -92,15 +93,15 @@ def test_an_earlier_releases_folder_is_ours(run, out):
 @pytest.mark.parametrize("last", ["model.json", "cues.csv"])
 def test_what_a_stopped_save_left_is_ours(run, out, monkeypatch, last):
     found = run()
-    replace = Path.replace
+    rename = os.rename
 
     def stopping(source, target):
-        if target.name == last:
+        if Path(target).name == last:
             raise KeyboardInterrupt
-        return replace(source, target)
+        return rename(source, target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Path, "replace", stopping)
+        patch.setattr(os, "rename", stopping)
         found.save()
     found.explainer.l2 = 0.125
     found.save()

@@ -1,6 +1,8 @@
 import os
 import shutil
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +45,7 @@ SAVERS = {
     "huge.jpg": (COLOUR, lambda path: COLOUR.resize((8490, 5660), Image.NEAREST).save(path)),
     "a.bmp": (COLOUR, COLOUR.save),
     "a.avif": (COLOUR, lambda path: COLOUR.save(path, quality=95)),
-    # pi-heif cannot write, so this is COLOUR as pillow-heif saved it, on its side with a rotation.
+    # COLOUR as pillow-heif saved it, on its side with a rotation.
     "IMG.HEIC": (COLOUR, lambda path: shutil.copy(Path(__file__).with_name("turned.heic"), path)),
     "a[1].png": (COLOUR, COLOUR.save),
     "turned.tif": (GREY, lambda path: GREY.rotate(90, expand=True).save(path, tiffinfo={274: 6})),
@@ -122,3 +124,20 @@ def test_a_lossless_copy_of_a_large_jpeg_reads_the_same(tmp_path):
     Image.effect_noise((90, 60), 60).resize((1800, 1200)).convert("RGB").save(tmp_path / "a.jpg")
     Image.open(tmp_path / "a.jpg").save(tmp_path / "a.png")
     assert read_photo(tmp_path / "a.jpg", 64).equal(read_photo(tmp_path / "a.png", 64))
+
+
+def test_without_its_extra_a_heic_is_listed_with_the_command(add, tmp_path):
+    add("a", 3), add("b", 2), add("b", 1, ".avif")
+    shutil.copy(Path(__file__).with_name("turned.heic"), tmp_path / "photos/a/phone.jpg")
+    program = """
+import sys
+sys.modules["pillow_heif"] = None
+import orderless.folder
+orderless.folder.load(sys.argv[1])
+assert "pyvips" not in sys.modules
+print(orderless.folder.survey("photos", "out", 32, progress=False).left_out)
+"""
+    command = [sys.executable, "-c", program, Path(__file__).with_name("saved_v1")]
+    said = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert said.count("unreadable") == 1
+    assert "a/phone.jpg" in said and "pip install pillow-heif" in said

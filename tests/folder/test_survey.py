@@ -141,3 +141,13 @@ def test_a_changed_photo_is_read_again(add, look, tmp_path):
     found.prune()
     assert found.train[0][0].eq(1).all() and not before.eq(1).all()
     assert len([*tmp_path.glob("out/small_copies/*")]) == 5
+
+
+def test_what_killed_writes_left_is_pruned(add, look, tmp_path):
+    add("a", 3), add("b", 3)
+    copies = look().train.copies[0].parent
+    (copies / ".notes.partial").touch()
+    before = set(copies.iterdir())
+    (copies / f".{'5' * 32}.png.partial").touch()  # of a photo that has since been removed
+    look().prune()
+    assert set(copies.iterdir()) == before

@@ -1,7 +1,7 @@
 import csv
 import json
+import os
 import shutil
-from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -56,28 +56,26 @@ def test_ignoring_a_cue_saves_the_mended_model(run, tmp_path):
 
 def test_the_output_is_never_a_mix_of_two_runs(run, tmp_path, monkeypatch):
     run().save()
-    (out := tmp_path / "out").joinpath("report.html").write_bytes(REPORT_MARK)
+    out = tmp_path / "out"
+    (out / "report.html").write_bytes(REPORT_MARK)
     for split in ("train", "test"):
         (tmp_path / "photos" / split / "犬").rename(tmp_path / "photos" / split / "oak")
-    second, replace, states = run(), Path.replace, []
+    second = run()
+    rename = os.rename
+    states = []
 
     def watched(source, target):
-        replace(source, target)
-        texts = [
-            (out / name).read_text("utf-8")
-            for name in ("model.json", "predictions.csv")
-            if (out / name).exists()
-        ]
-        states.append(
-            {"oak" in text for text in texts}
-            | ({False} if (out / "report.html").exists() else set())
-        )
+        rename(source, target)
+        runs = set()
+        for name in ("model.json", "predictions.csv", "report.html"):
+            if (out / name).exists():
+                runs.add("second" if b"oak" in (out / name).read_bytes() else "first")
+        states.append(runs)
 
-    monkeypatch.setattr(Path, "replace", watched)
+    monkeypatch.setattr(os, "rename", watched)
     second.save()
-    assert (
-        states[0] == {False} and states[-1] == {True} and all(len(state) == 1 for state in states)
-    )
+    assert states[0] == {"first"} and states[-1] == {"second"}
+    assert all(len(runs) == 1 for runs in states)
 
 
 @pytest.mark.parametrize("start", ["", "=", "'=", "'", "\r"])

@@ -144,8 +144,9 @@ def _photo_rows(photos: PhotoSet) -> list[dict[str, Any]]:
 
 def _check_rebuilds(explainer: Explainer, backbone: str, options: dict[str, Any]) -> None:
     def outline(net: Any) -> Any:
-        sketch = getattr(getattr(net, "pool", None), "dim", None)
-        return head_of(net), sketch, {key: each.shape for key, each in net.state_dict().items()}
+        sketch_size = getattr(getattr(net, "pool", None), "dim", None)
+        shapes = {name: tensor.shape for name, tensor in net.state_dict().items()}
+        return head_of(net), sketch_size, shapes
 
     with torch.random.fork_rng(devices=[]):
         given = options | {"pretrained": False}

@@ -15,32 +15,18 @@ import torch
 from torch import Tensor
 
 from orderless.folder.bundle import check_room, write_folder
-from orderless.folder.ownership import FIGURES, RESULTS, SUMMARY
+from orderless.folder.ownership import FIGURES, HEADINGS, RESULTS, SUMMARY
 from orderless.folder.reading import PhotoSet
 from orderless.folder.survey import Survey
 from orderless.influence import Cues, Explainer
 from orderless.influence.audit import Duplicate, Item, Suspect, unfamiliar
 from orderless.influence.describing import Described
 
-COLUMNS = {
-    "predictions": ("file", "label", "taken for", "probability", "unfamiliar", "counted"),
-    "suspects": ("file", "label", "taken for", "β over the mean", "split", "margin"),
-    "duplicates": (
-        "file",
-        "label",
-        "split",
-        "other file",
-        "other label",
-        "other split",
-        "likeness",
-    ),
-    "cues": ("cue", "class", "share", "coverage", "first seen in", "ignored"),
-    "left_out": ("file", "why it is left out"),
-    "labelled": ("file", "taken for", "probability", "unfamiliar"),
-}
 SUSPECT = 0.5  # the margin from which a label is suspect
 # What a spreadsheet would run. Apostrophes before it count, so that adding one can be undone.
 FORMULA = r"'*[=+\-@\t\r]"
+
+Row = dict[str, Any]  # by the headings of its table
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,51 +60,37 @@ class Findings:
 
     @cached_property
     def summary(self) -> dict[str, float]:
+        """Accuracy on the counted photos, the same with classes counted equally, and α."""
         labels = self.test.labels[self.counted]
         right = (self.probabilities[self.counted].argmax(1) == labels).double()
-        balanced = torch.stack([right[labels == label].mean() for label in labels.unique()]).mean()
-        return {"accuracy": float(right.mean()), "balanced": float(balanced), "alpha": self.alpha}
+        recalls = torch.stack([right[labels == label].mean() for label in labels.unique()])
+        return {
+            "accuracy": float(right.mean()),
+            "balanced": float(recalls.mean()),
+            "alpha": self.alpha,
+        }
 
     def photo(self, item: Item) -> tuple[Tensor, str, str]:
         """Its pixels, file name and class."""
-        return getattr(self.survey, item.split)[item.number][0], *self._named(item)
+        pixels, _ = self._photos(item)[item.number]
+        return pixels, self._name(item), self._label(item)
 
     @cached_property
-    def tables(self) -> dict[str, list[dict[str, Any]]]:
+    def tables(self) -> dict[str, list[Row]]:
         """Rows by the names of the CSV files."""
-        classes = self.explainer.class_names
-        decided = zip(self._decisions(self.test), self.counted.tolist(), strict=True)
-        rows: dict[str, Any] = {
-            "predictions": [
-                (*self._named(Item("test", k)), *row, c) for k, (row, c) in enumerate(decided)
-            ],
+        left_out = self.survey.left_out.items()
+        tables = {
+            "predictions": self._prediction_rows(),
             "suspects": self._suspect_rows(),
-            "duplicates": [
-                (*self._named(a), a.split, *self._named(b), b.split, round(likeness, 3))
-                for a, b, likeness in self.duplicates
-            ],
-            "cues": [
-                (
-                    n,
-                    classes[c.label],
-                    round(c.share, 3),
-                    round(c.coverage, 3),
-                    c.examples[0].name,
-                    n in self.ignored,
-                )
-                for n, c in enumerate(self.cues)
-            ],
-            "left_out": self.survey.left_out.items(),
+            "duplicates": self._duplicate_rows(),
+            "cues": self._cue_rows(),
+            "left_out": [{"file": name, "why it is left out": why} for name, why in left_out],
         }
         if self.unlabelled is not None:
-            labelled = self._decisions(self.explainer.describe(self.unlabelled))
-            rows["labelled"] = [
-                (name, *row) for name, row in zip(self.unlabelled.names, labelled, strict=True)
-            ]
-        return {
-            name: [dict(zip(COLUMNS[name], row, strict=True)) for row in own]
-            for name, own in rows.items()
-        }
+            decisions = self._decisions(self.explainer.describe(self.unlabelled))
+            named = zip(self.unlabelled.names, decisions, strict=True)
+            tables["labelled"] = [{"file": name, **decision} for name, decision in named]
+        return tables
 
     def save(self, figures: str | os.PathLike | None = None) -> None:
         """Write the model and the tables. Whenever this is stopped, the folder holds one run's.
@@ -129,7 +101,7 @@ class Findings:
         check_results(self.output, self.backbone, self.labels, self.unlabelled is not None)
         results = {SUMMARY: json.dumps({"version": 1, **self.summary}).encode()}
         for table, rows in self.tables.items():
-            results[f"{table}.csv"] = _table_bytes(COLUMNS[table], rows)
+            results[f"{table}.csv"] = _table_bytes(table, rows)
         for name in FIGURES:
             if figures is not None and Path(figures, name).exists():
                 results[name] = Path(figures, name).read_bytes()
@@ -140,42 +112,100 @@ class Findings:
         else:
             self.survey.prune(self.unlabelled)
 
-    def _named(self, item: Item) -> tuple[str, str]:
-        photos = getattr(self.survey, item.split)
-        return photos.names[item.number], photos.class_names[photos.labels[item.number]]
+    def _photos(self, item: Item) -> PhotoSet:
+        return self.survey.train if item.split == "train" else self.survey.test
+
+    def _name(self, item: Item) -> str:
+        return self._photos(item).names[item.number]
+
+    def _label(self, item: Item) -> str:
+        photos = self._photos(item)
+        return photos.class_names[photos.labels[item.number]]
 
     def _probabilities(self, photos: Described) -> Tensor:
-        return self.explainer.net.classifier(photos.descriptors).detach().cpu().double().softmax(1)
+        logits = self.explainer.net.classifier(photos.descriptors)
+        return logits.detach().cpu().double().softmax(1)
 
-    def _decisions(self, photos: Described) -> list[tuple[str, float, bool]]:
-        confidence, decided = (each.tolist() for each in self._probabilities(photos).max(1))
-        strange = unfamiliar(self.explainer, photos).unfamiliar.tolist()
-        rows = zip(decided, confidence, strange, strict=True)
-        return [(self.explainer.class_names[label], round(p, 3), odd) for label, p, odd in rows]
-
-    def _suspect_rows(self) -> list[tuple[Any, ...]]:
-        """The doubted photos, then the other training photos by how hard they were to fit."""
-        relative, doubted = (
-            (self.own_beta / self.own_beta.mean()).tolist(),
-            {s.item: s for s in self.doubted},
-        )
-        rest = [
-            Item("train", k) for k in self.own_beta.argsort(descending=True, stable=True).tolist()
+    def _decisions(self, photos: Described) -> list[Row]:
+        """For each photo, the cells that say what the model makes of it."""
+        is_unfamiliar = unfamiliar(self.explainer, photos).unfamiliar
+        return [
+            {
+                "taken for": self.explainer.class_names[int(probabilities.argmax())],
+                "probability": round(float(probabilities.max()), 3),
+                "unfamiliar": bool(is_unfamiliar[number]),
+            }
+            for number, probabilities in enumerate(self._probabilities(photos))
         ]
+
+    def _prediction_rows(self) -> list[Row]:
+        return [
+            {
+                "file": self.survey.test.names[number],
+                "label": self._label(Item("test", number)),
+                **decision,
+                "counted": bool(self.counted[number]),
+            }
+            for number, decision in enumerate(self._decisions(self.test))
+        ]
+
+    def _suspect_rows(self) -> list[Row]:
+        """The doubted photos, then the other training photos by how hard they were to fit."""
+        relative_beta = (self.own_beta / self.own_beta.mean()).tolist()
+        hardest_first = self.own_beta.argsort(descending=True, stable=True).tolist()
+        suspects: dict[Item, Suspect | None] = {each.item: each for each in self.doubted}
+        for number in hardest_first:
+            suspects.setdefault(Item("train", number), None)
+
         rows = []
-        for item in dict.fromkeys([*doubted, *rest]):
-            (name, label), suspect = self._named(item), doubted.get(item)
-            likelier = self.explainer.class_names[suspect.likelier] if suspect else label
-            beta = round(relative[item.number], 2) if item.split == "train" else None
-            rows.append(
-                (name, label, likelier, beta, item.split, suspect and round(suspect.margin, 3))
-            )
+        for item, suspect in suspects.items():
+            row: Row = {
+                "file": self._name(item),
+                "label": self._label(item),
+                "taken for": self._label(item),
+                "β over the mean": None,
+                "split": item.split,
+                "margin": None,
+            }
+            if item.split == "train":
+                row["β over the mean"] = round(relative_beta[item.number], 2)
+            if suspect is not None:
+                row["taken for"] = self.explainer.class_names[suspect.likelier]
+                row["margin"] = round(suspect.margin, 3)
+            rows.append(row)
         return rows
+
+    def _duplicate_rows(self) -> list[Row]:
+        return [
+            {
+                "file": self._name(first),
+                "label": self._label(first),
+                "split": first.split,
+                "other file": self._name(second),
+                "other label": self._label(second),
+                "other split": second.split,
+                "likeness": round(similarity, 3),
+            }
+            for first, second, similarity in self.duplicates
+        ]
+
+    def _cue_rows(self) -> list[Row]:
+        return [
+            {
+                "cue": number,
+                "class": self.explainer.class_names[cue.label],
+                "share": round(cue.share, 3),
+                "coverage": round(cue.coverage, 3),
+                "first seen in": cue.examples[0].name,
+                "ignored": number in self.ignored,
+            }
+            for number, cue in enumerate(self.cues)
+        ]
 
 
 def check_results(output: Path, backbone: str, labels: Path | None, labelling: bool) -> None:
     """Raise an error if `Findings.save` would replace the `labels`, or a file that is not ours."""
-    names = [SUMMARY, *(f"{table}.csv" for table in COLUMNS)]
+    names = [SUMMARY, *HEADINGS]
     if not labelling:
         names.remove("labelled.csv")
     for name in names:
@@ -191,11 +221,12 @@ def _same_file(path: Path, other: Path | None) -> bool:
     return other is not None and other.exists() and path.exists() and path.samefile(other)
 
 
-def _table_bytes(columns: tuple[str, ...], rows: list[dict[str, Any]]) -> bytes:
+def _table_bytes(table: str, rows: list[Row]) -> bytes:
     """A CSV file, with the mark by which spreadsheets know UTF-8."""
-    lines = [_line(columns)]
+    headings = HEADINGS[f"{table}.csv"][-1].split(",")  # a table without rows has them too
+    lines = [_line(headings)]
     for row in rows:
-        lines.append(_line(row.values()))
+        lines.append(_line(row[heading] for heading in headings))
     return "".join(lines).encode("utf-8-sig")
 
 

@@ -59,15 +59,13 @@ def _bad_field(index: dict[str, Any]) -> str | None:
     white = index.get("white")
     if white is not None and white not in range(1, 2**16):
         return "white"
+    labels = range(len(index["class_names"]))
     for photo in index["photos"]:
-        if not isinstance(photo, dict):
-            return "photos"
-        if not _is_file_name(photo.get("copy")):
-            return "copy"
-        if not isinstance(photo.get("name"), str):
-            return "name"
-        if photo.get("label") not in range(len(index["class_names"])):
-            return "label"
+        match photo:
+            case {"copy": copy, "name": str(), "label": label}:
+                if _is_file_name(copy) and label in labels:
+                    continue
+        return "photos"
     return None
 
 

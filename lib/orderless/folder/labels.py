@@ -11,7 +11,7 @@ from orderless.folder.table import read_rows
 
 def labelled_entries(folder: Path, table: Path) -> tuple[list[Entry], dict[str, str]]:
     """The files that the table gives a class, and why each other file and row is left out."""
-    files = [file for file in entries(folder, splits=False) if file.path.resolve() != table]
+    files = [file for file in entries(folder) if file.path.resolve() != table]
     by_file, left_out = _records_by_file(folder, table, files)
     chosen = {}
     for file in files:

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,37 +27,78 @@ Place = tuple[str, ...]  # the names of the subfolders that lead to a file
 class Entry(NamedTuple):
     path: Path
     name: str  # within the folder
-    label: str | None  # None outside any class's folder
-    held_out: bool
+    label: str = ""  # until a subfolder or a table gives it a class
+    held_out: bool = False
 
     @property
     def place(self) -> Place:
         return tuple(self.name.split("/")[:-1])
 
 
-def entries(folder: Path, splits: bool = True) -> list[Entry]:
-    """Every file but hidden ones, by name. With `splits=False`, none has a class or is held out.
+class _Folder:
+    """A tree of the folders that hold photos, with the number of them in and below each."""
 
-    A validation folder is held out if no test folder has classes.
-    """
+    def __init__(self, place: Place, photos: list[Place]) -> None:
+        self.place = place
+        self.count = len(photos)
+        by_name = defaultdict(list)
+        for photo in photos:
+            if photo != place:
+                by_name[photo[len(place)]].append(photo)
+        self.subfolders = {name: _Folder((*place, name), by_name[name]) for name in sorted(by_name)}
+
+    def is_mostly_in(self, names: Iterable[str]) -> bool:
+        return 2 * sum(self.subfolders[name].count for name in names) > self.count
+
+    def unwrapped(self, keep: Collection[str] = ()) -> "_Folder":
+        """The first folder from here down that is more than a wrapper around one other."""
+        if len(self.subfolders) == 1:
+            [(name, child)] = self.subfolders.items()
+            if name.casefold() not in keep and child.is_mostly_in(child.subfolders):
+                return child.unwrapped(keep)
+        return self
+
+    def class_names(self) -> list[str]:
+        """The subfolders that can be classes."""
+        classes = [name for name in self.subfolders if name.casefold() not in IMAGE_FOLDERS]
+        for name, child in self.subfolders.items():
+            if classes and name not in classes and len(child.subfolders) > 1:
+                raise ValueError(
+                    f"this layout is ambiguous: the classes could be inside {name!r}, or beside it "
+                    f"({', '.join(classes[:5])}). Name it as the folder, or else move or rename it."
+                )
+        if tuple(classes) == self.place[-1:]:  # train/train, as archives unpack
+            return []
+        return classes
+
+
+def entries(folder: Path) -> list[Entry]:
+    """Every file but hidden ones, by name."""
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"
         raise FileNotFoundError(f"{folder} {problem}. Name the folder that holds your photos.")
-    files = []
-    for path in _files(folder):
-        name = _text(path.relative_to(folder).as_posix())
-        files.append(Entry(path, name, label=None, held_out=False))
-    files.sort(key=lambda file: file.name)
-    if not splits:
-        return files
+    files = [Entry(path, _text(path.relative_to(folder).as_posix())) for path in _files(folder)]
+    return sorted(files, key=lambda file: file.name)
 
+
+def entries_by_folder(folder: Path) -> tuple[list[Entry], dict[str, str]]:
+    """The files that their subfolders give a class, and why each other file is left out."""
+    files = entries(folder)
     annotations = _annotation_places({file.place for file in files})
     usable = [file for file in files if file.place not in annotations]
     # Notes and tables lie anywhere, so the photos decide, unless no suffix tells them apart.
     photos = [file for file in usable if is_photo(file.name)] or usable
-    classes = _class_folders([photo.place for photo in photos])
-    labelled = {file: _labelled(file, classes) for file in usable}
-    return [labelled.get(file, file) for file in files]
+    parents = _class_parents(_Folder((), [photo.place for photo in photos]))
+
+    labelled = []
+    left_out = {file.name: "not in a class's folder" for file in files}
+    for file in usable:
+        for depth, name in enumerate(file.place):
+            parent = file.place[:depth]
+            if parent in parents and name.casefold() not in IMAGE_FOLDERS:
+                labelled.append(file._replace(label=name, held_out=parents[parent]))
+                del left_out[file.name]
+    return labelled, left_out
 
 
 def folder_splits(files: Collection[Entry]) -> dict[Entry, str]:
@@ -68,10 +109,7 @@ def folder_splits(files: Collection[Entry]) -> dict[Entry, str]:
         if len(set(level)) > 1:
             break
         wrappers += 1
-    names: set[str] = set()
-    for place in places:
-        names.update(place[wrappers:])
-    splits = _paired_splits(names)
+    splits = _paired_splits({name for place in places for name in place[wrappers:]})
     found: dict[Entry, str] = {}
     for file in files:
         for name in file.place[wrappers:]:
@@ -89,99 +127,54 @@ def is_photo(name: str) -> bool:
     return "image/" in str(mimetypes.guess_type(name)[0]) or name.casefold().endswith(".webp")
 
 
-def _labelled(file: Entry, classes: dict[Place, bool]) -> Entry:
-    """The file with the class and the side that its place gives it, if any."""
-    place = file.place
-    for parent, held_out in classes.items():
-        if len(place) > len(parent) and place[: len(parent)] == parent:
-            label = place[len(parent)]
-            if label.casefold() not in IMAGE_FOLDERS:
-                return file._replace(label=label, held_out=held_out)
-    return file
-
-
-def _class_folders(photos: list[Place]) -> dict[Place, bool]:
+def _class_parents(top: _Folder) -> dict[Place, bool]:
     """Each folder whose subfolders are classes, and whether it is held out."""
-    root = _unwrapped(photos, (), keep={"train", "training", "trainval"})
-    splits = _splits(photos, root)
+    root = top.unwrapped(keep={"train", "training", "trainval"})
+    splits = _splits(root)
     if not splits:
-        if not _class_names(photos, root):
-            return {}
-        return {root: False}
+        return {root.place: False} if root.class_names() else {}
 
     parents = {}
     known: set[str] = set()
     # Training comes first, since its classes tell a class from a wrapper in the other splits.
-    for name in sorted(splits, key=lambda name: (splits[name] != "train", name)):
-        parent = _unwrapped(photos, (*root, name), keep=known)
-        names = {label.casefold() for label in _class_names(photos, parent)}
+    for name in sorted(splits, key=lambda name: splits[name] != "train"):
+        parent = root.subfolders[name].unwrapped(keep=known)
+        classes = {label.casefold() for label in parent.class_names()}
         if splits[name] == "train":
-            known |= names
-        if len(names) > 1 or names & known:  # a lone test/unknown is no class
-            parents[parent] = splits[name]
+            known |= classes
+        if len(classes) > 1 or classes & known:  # a lone test/unknown is no class
+            parents[parent.place] = splits[name]
     held_out = held_out_split(parents.values())
-    return {parent: split == held_out for parent, split in parents.items()}
+    return {place: split == held_out for place, split in parents.items()}
 
 
-def _unwrapped(photos: list[Place], parent: Place, keep: Collection[str] = ()) -> Place:
-    """The first folder from `parent` down that is more than a wrapper around one other."""
-    names = _subfolders(photos, parent)
-    if len(names) != 1 or names[0].casefold() in keep:
-        return parent
-    child = (*parent, names[0])
-    if not _is_mostly_in(photos, child, _subfolders(photos, child)):
-        return parent
-    return _unwrapped(photos, child, keep)
-
-
-def _class_names(photos: list[Place], parent: Place) -> list[str]:
-    """The subfolders that can be classes."""
-    names = _subfolders(photos, parent)
-    classes = [name for name in names if name.casefold() not in IMAGE_FOLDERS]
-    for name in set(names) - set(classes):
-        if classes and len(_subfolders(photos, (*parent, name))) > 1:
-            raise ValueError(
-                f"this layout is ambiguous: the classes could be inside {name!r}, or beside it "
-                f"({', '.join(classes[:5])}). Name it as the folder, or else move or rename it."
-            )
-    if len(classes) == 1 and parent[-1:] == (classes[0],):  # train/train, as archives unpack
-        return []
-    return classes
-
-
-def _splits(photos: list[Place], root: Place) -> dict[str, str]:
+def _splits(root: _Folder) -> dict[str, str]:
     """The split of each subfolder that is one. A train is also a vehicle, if it has no classes."""
-    names = _subfolders(photos, root)
     splits = {}
-    for name in names:
+    for name in root.subfolders:
         if parsed := _split_name(name):
             splits[name] = parsed.split
     if len(set(splits.values())) < 2:  # seg_train needs a seg_test, or it may be a toy train
         splits = {name: split for name, split in splits.items() if name.casefold() in SPLITS}
 
-    training = [name for name in splits if splits[name] == "train"]
-    if not any(_has_classes(photos, (*root, name)) for name in training):
-        if paired := _paired_splits(names):
+    training = [root.subfolders[name].unwrapped() for name in splits if splits[name] == "train"]
+    if not any(folder.is_mostly_in(folder.class_names()) for folder in training):
+        if paired := _paired_splits(root.subfolders):
             raise ValueError(
-                f"the folder has {' and '.join(sorted(paired))}, but no classes in them. "
+                f"the folder has {' and '.join(paired)}, but no classes in them. "
                 f"{LAYOUT} Or give a table of labels."
             )
         return {}
 
-    others = [name for name in names if name not in splits]
-    nested = any(_subfolders(photos, (*root, name)) for name in others)
-    if len(splits) == 1 and (len(others) > 1 or nested):
+    others = [name for name in root.subfolders if name not in splits]
+    is_nested = any(root.subfolders[name].subfolders for name in others)
+    if len(splits) == 1 and (len(others) > 1 or is_nested):
         raise ValueError(
-            f"this layout is ambiguous: {training[0]!r} could be a class beside "
+            f"this layout is ambiguous: {next(iter(splits))!r} could be a class beside "
             f"{', '.join(others[:5])}, or the training set. Rename it if it is a class, or else "
             "name it as the folder."
         )
     return splits
-
-
-def _has_classes(photos: list[Place], folder: Place) -> bool:
-    parent = _unwrapped(photos, folder)
-    return _is_mostly_in(photos, parent, _class_names(photos, parent))
 
 
 class _SplitName(NamedTuple):
@@ -228,23 +221,6 @@ def _annotation_places(places: set[Place]) -> set[Place]:
             if name.casefold() in ANNOTATION_FOLDERS and place[:depth] in beside_images:
                 annotations.add(place)
     return annotations
-
-
-def _below(photos: list[Place], parent: Place) -> list[Place]:
-    """The place within `parent` of each photo that is in it."""
-    return [place[len(parent) :] for place in photos if place[: len(parent)] == parent]
-
-
-def _subfolders(photos: list[Place], parent: Place) -> list[str]:
-    """The names of those that hold photos."""
-    return sorted({place[0] for place in _below(photos, parent) if place})
-
-
-def _is_mostly_in(photos: list[Place], parent: Place, subfolders: list[str]) -> bool:
-    places = _below(photos, parent)
-    names = set(subfolders)
-    inside = [place for place in places if place and place[0] in names]
-    return 2 * len(inside) > len(places)
 
 
 def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

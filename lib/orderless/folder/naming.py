@@ -24,7 +24,8 @@ class FileIndex:
         self.by_ending: dict[Parts, list[Entry]] = defaultdict(list)
         self.matches: dict[str, Match] = {}
         for file in files:
-            for parts in {_parts(spelling) for spelling in _spellings(file)}:
+            without_suffix = file.name.removesuffix(PurePosixPath(file.name).suffix)
+            for parts in {_parts(file.name), _parts(without_suffix)}:
                 self.by_path[parts].append(file)
                 for start in range(len(parts)):
                     self.by_ending[parts[start:]].append(file)
@@ -39,7 +40,12 @@ class FileIndex:
     def could_name(self, cell: str) -> bool:
         return bool(self.match(cell).files)
 
-    def is_here(self, base: Parts) -> bool:
+    def is_path_here(self, cell: str) -> bool:
+        """Whether the cell is no bare name, but a path to a file of this folder."""
+        files, base = self.match(cell)
+        return bool(files) and len(_parts(cell)) > 1 and self._is_here(base)
+
+    def _is_here(self, base: Parts) -> bool:
         """Whether the folder's own path ends with `base`, as it does with an empty one."""
         names = tuple(name for name in base if name != "..")
         return not names or self.folder[-len(names) :] == names
@@ -75,7 +81,7 @@ class FileIndex:
         """Those that stand for the folder. A lone one does, since folders are moved and renamed."""
         if len(bases) == 1:
             return set(bases)
-        accepted = {base for base in bases if self.is_here(base)}
+        accepted = {base for base in bases if self._is_here(base)}
         namesakes = defaultdict(list)
         for base in bases:
             if base[-1:] == self.folder[-1:]:
@@ -99,11 +105,6 @@ def _parts(path: str) -> Parts:
 def _anchor(base: Parts) -> str:
     """The root or drive of an absolute path, and "" for a relative one."""
     return base[0] if base[0].endswith(("/", ":")) else ""
-
-
-def _spellings(file: Entry) -> list[str]:
-    suffix = PurePosixPath(file.name).suffix
-    return [file.name, file.name.removesuffix(suffix)]
 
 
 def _closest(cell: str, files: list[Entry]) -> list[Entry]:

@@ -27,7 +27,7 @@ FIGURES = (
 )
 # The report is made after the folder is saved, perhaps by the user's own call of nbconvert.
 REPORT_MARK = b'id="What-does-a-classifier-see-in-these-photos'
-# The first lines of the tables in folders that have no digests.
+# Every first line that each table has had, by which it is known without a digest. Today's is last.
 HEADINGS = {
     "predictions.csv": [
         "file,label,taken for,probability",

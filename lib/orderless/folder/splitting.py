@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchvision.transforms.functional import to_tensor
 
-from orderless.folder.reading import open_copy
+from orderless.folder.copies import open_copy
 from orderless.influence.duplicates.search import find_copies
 
 TEST_SHARE = 0.25

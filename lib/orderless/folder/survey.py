@@ -1,32 +1,31 @@
 """Read a folder of photos into a training set and a test set that share no picture."""
 
 import os
-from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import chain
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
-from tqdm.auto import tqdm
+from tqdm.contrib.concurrent import thread_map
 
-from orderless.folder.copies import COPIES, prune_copies, write_copy
+from orderless.folder.copies import COPIES, UnreadableError, prune_copies, write_copy
 from orderless.folder.labels import labelled_entries
-from orderless.folder.layout import LAYOUT, Entry, entries, is_photo
+from orderless.folder.layout import LAYOUT, Entry, entries, entries_by_folder, is_photo
 from orderless.folder.ownership import check_folder
 from orderless.folder.reading import (
     SHORTEST_SIDE,
     PhotoSet,
     Reading,
-    UnreadableError,
     brightest,
+    fine_digest,
     small_copy,
     warn_if_clipped,
     white_for,
 )
 from orderless.folder.splitting import FEWEST_TO_TRAIN, held_out_quarter
+
+Result = TypeVar("Result")
 
 
 class Survey(NamedTuple):
@@ -56,40 +55,37 @@ def survey(
     Without a test folder, a quarter of each class is held out. `labels` is a CSV of file and
     class, and perhaps split, in place of subfolders.
     """
-    source, copies = _places(folder, output, size)
+    source, copy_folder = _places(folder, output, size)
     if labels is None:
-        every = entries(source)
-        left_out = {each.name: "not in a class's folder" for each in every if each.label is None}
-        labelled = [each for each in every if each.label is not None]
+        files, left_out = entries_by_folder(source)
     else:
-        labelled, left_out = labelled_entries(source, Path(labels).expanduser().resolve())
-    peaks = _peaks(labelled, progress)
-    reading = Reading(white_for(max(peaks.values())) if peaks else None)
-    alike: dict[Path, list[Entry]] = {}
-    for entry, copy in _read(labelled, copies, size, reading, left_out, progress):
-        alike.setdefault(copy, []).append(entry)
-    for copy, files in alike.items():
-        if len(files) > 1:
-            alike[copy] = _without_faint(files, peaks, left_out)
-    kept = dict(_distinct(alike, left_out))
+        files, left_out = labelled_entries(source, Path(labels).expanduser().resolve())
 
-    own_split = any(each.held_out for each in labelled)
+    peaks = _for_each(files, brightest, "Measuring photos", progress)
+    deep_peaks = {file.name: peak for file, peak in peaks.items() if peak is not None}
+    reading = Reading(white_for(max(deep_peaks.values())) if deep_peaks else None)
+    copies, unreadable = _write_copies(files, copy_folder, size, reading, progress)
+    kept, repeated = _distinct(copies, deep_peaks)
+    left_out |= unreadable | repeated
+
+    has_split = any(file.held_out for file in files)
     # A class of unreadable photos must not vanish, but a folder of notes is no class.
-    photos = [each for each in labelled if is_photo(each.name)]
-    class_names = sorted({str(each.label) for each in chain(photos, *alike.values())})
-    _check_classes(source, class_names, [*kept.values()], own_split, left_out)
-    if own_split:
-        held_out = {copy for copy, entry in kept.items() if entry.held_out}
+    class_names = sorted({file.label for file in files if file in copies or is_photo(file.name)})
+    if problem := _shortage(source, class_names, list(kept.values()), has_split):
+        raise ValueError(problem + _some_reasons(left_out))
+    if has_split:
+        held_out = {copy for copy, file in kept.items() if file.held_out}
     else:
-        held_out = held_out_quarter({copy: str(kept[copy].label) for copy in kept}, progress)
+        held_out = held_out_quarter({copy: file.label for copy, file in kept.items()}, progress)
 
-    def side(test: bool) -> PhotoSet:
-        paths = [copy for copy in kept if (copy in held_out) == test]
+    def photo_set(paths: list[Path]) -> PhotoSet:
         names = [kept[copy].name for copy in paths]
-        numbers = [class_names.index(str(kept[copy].label)) for copy in paths]
+        numbers = [class_names.index(kept[copy].label) for copy in paths]
         return PhotoSet(paths, names, numbers, class_names, size, reading)
 
-    return Survey(side(False), side(True), dict(sorted(left_out.items())), own_split)
+    train = photo_set([copy for copy in kept if copy not in held_out])
+    test = photo_set([copy for copy in kept if copy in held_out])
+    return Survey(train, test, dict(sorted(left_out.items())), has_split)
 
 
 def unlabelled_files(
@@ -97,7 +93,7 @@ def unlabelled_files(
 ) -> tuple[Path, list[Entry]]:
     """A folder of photos to label, and its files. None is read yet."""
     source, _ = _places(folder, output, size)
-    files = entries(source, splits=False)
+    files = entries(source)
     if not files:
         raise ValueError(f"{source} has no readable photo to label")
     return source, files
@@ -107,16 +103,15 @@ def unlabelled_photos(
     source: Path, files: list[Entry], like: PhotoSet, progress: bool
 ) -> tuple[PhotoSet, dict[str, str]]:
     """The readable files, read as `like` was and with the label 0, and why the others are not."""
-    unread: dict[str, str] = {}
     folder = like.copies[0].parent
-    copies = dict(_read(files, folder, like.size, like.reading, unread, progress))
+    copies, unreadable = _write_copies(files, folder, like.size, like.reading, progress)
     if not copies:
         raise ValueError(f"{source} has no readable photo to label")
     for entry in copies:
         warn_if_clipped(entry.path, like.reading)
     names = [entry.name for entry in copies]
     photos = PhotoSet(list(copies.values()), names, [0] * len(names), [], like.size, like.reading)
-    return photos, {f"{source.name}/{name}": why for name, why in unread.items()}
+    return photos, {f"{source.name}/{name}": why for name, why in unreadable.items()}
 
 
 def _places(folder: str | os.PathLike, output: str | os.PathLike, size: int) -> tuple[Path, Path]:
@@ -133,104 +128,101 @@ def _places(folder: str | os.PathLike, output: str | os.PathLike, size: int) -> 
     return source, copies
 
 
-def _peaks(files: list[Entry], progress: bool) -> dict[Entry, int]:
-    """The highest value in each 16-bit file."""
-    peaks = {}
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        values = threads.map(brightest, [entry.path for entry in files])
-        for entry, value in zip(
-            tqdm(files, "Measuring photos", leave=False, disable=not progress), values, strict=True
-        ):
-            if value is not None:
-                peaks[entry] = value
-    return peaks
+def _for_each(
+    files: list[Entry], work: Callable[[Path], Result], title: str, progress: bool
+) -> dict[Entry, Result]:
+    """What `work` gives for each file, on as many threads as torch may use."""
+    paths = [file.path for file in files]
+    threads = torch.get_num_threads()
+    results = thread_map(
+        work, paths, max_workers=threads, desc=title, leave=False, disable=not progress
+    )
+    return dict(zip(files, results, strict=True))
 
 
-def _read(
-    files: list[Entry],
-    copies: Path,
-    size: int,
-    reading: Reading,
-    left_out: dict[str, str],
-    progress: bool,
-) -> Iterator[tuple[Entry, Path]]:
-    """Each readable file with its copy. The others are added to `left_out`."""
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        results = threads.map(partial(_copied, folder=copies, size=size, reading=reading), files)
-        for entry, result in zip(
-            tqdm(files, "Reading photos", leave=False, disable=not progress), results, strict=True
-        ):
-            if isinstance(result, Path):
-                yield entry, result
-            else:
-                left_out[entry.name] = result
+def _write_copies(
+    files: list[Entry], folder: Path, size: int, reading: Reading, progress: bool
+) -> tuple[dict[Entry, Path], dict[str, str]]:
+    """The small copy of each readable file, and why each other file has none."""
 
+    def copy_or_reason(path: Path) -> Path | str:
+        try:
+            return write_copy(small_copy(path, size, reading), folder)
+        except UnreadableError as error:
+            return f"unreadable: {error.reason}"
 
-def _copied(entry: Entry, folder: Path, size: int, reading: Reading) -> Path | str:
-    """The copy, or why there is none."""
-    try:
-        photo = small_copy(entry.path, size, reading)
-    except UnreadableError as error:
-        return f"unreadable: {error.reason}"
-    return write_copy(photo, folder)
-
-
-def _without_faint(
-    files: list[Entry], peaks: dict[Entry, int], left_out: dict[str, str]
-) -> list[Entry]:
-    """Of files with the same 8-bit copy, those that are one picture at their own depth too."""
-    from orderless.folder.decoding import fine_digest
-
-    first, *others = sorted(files, key=lambda each: each.held_out)
-    reason = f"too faint: it differs from {first.name} by too little to show on the folder's scale"
-    if peaks:
-        widest = max(peaks, key=peaks.__getitem__)
-        reason += f", where {widest.name} reaches {peaks[widest]}"
-    digest = fine_digest(first.path)
-    same = [first]
-    for other in others:
-        if fine_digest(other.path) == digest:
-            same.append(other)
+    copies = {}
+    left_out = {}
+    for file, result in _for_each(files, copy_or_reason, "Reading photos", progress).items():
+        if isinstance(result, Path):
+            copies[file] = result
         else:
-            left_out[other.name] = reason
-    return same
+            left_out[file.name] = result
+    return copies, left_out
 
 
 def _distinct(
-    alike: dict[Path, list[Entry]], left_out: dict[str, str]
-) -> Iterator[tuple[Path, Entry]]:
-    """One file for each picture, for training if any is. None, if its classes disagree there."""
-    for copy, files in alike.items():
-        first, *others = sorted(files, key=lambda each: each.held_out)
+    copies: dict[Entry, Path], peaks: dict[str, int]
+) -> tuple[dict[Path, Entry], dict[str, str]]:
+    """One file for each small copy, for training if any is, and why the others are left out."""
+    scale = "the folder's scale"
+    if peaks:
+        scale += f", where {max(peaks, key=peaks.__getitem__)} reaches {max(peaks.values())}"
+    files_by_copy = defaultdict(list)
+    for file, copy in copies.items():
+        files_by_copy[copy].append(file)
+
+    kept = {}
+    left_out = {}
+    for copy, files in files_by_copy.items():
+        first, *others = sorted(files, key=lambda file: file.held_out)
+        digest = fine_digest(first.path) if others else None
         for other in others:
-            kind = "also in training" if other.held_out != first.held_out else "repeated"
-            left_out[other.name] = f"{kind}: the same picture as {first.name}"
-        rivals = [o.name for o in others if o.held_out == first.held_out and o.label != first.label]
-        if rivals:
-            left_out[first.name] = f"in two classes: the same picture as {rivals[0]}"
-        else:
-            yield copy, first
+            if fine_digest(other.path) != digest:
+                reason = f"too faint: it cannot be told from {first.name} on {scale}"
+            elif other.held_out != first.held_out:
+                reason = f"also in training: the same picture as {first.name}"
+            else:
+                reason = f"repeated: the same picture as {first.name}"
+                if other.label != first.label:
+                    left_out[first.name] = f"in two classes: the same picture as {other.name}"
+            left_out[other.name] = reason
+        if first.name not in left_out:
+            kept[copy] = first
+    return kept, left_out
 
 
-def _check_classes(
-    folder: Path, names: list[str], kept: list[Entry], own_split: bool, left_out: dict[str, str]
-) -> None:
-    reasons = "".join(f"\n  {name}: {why}" for name, why in [*left_out.items()][:10])
-    lost = f"\n{len(left_out)} files were left out, such as:{reasons}" if left_out else ""
-    if len(names) < 2:
-        found = f"only one class, {names[0]!r}" if names else "no class with a readable photo"
-        raise ValueError(f"{folder} has {found}, but two are needed. {LAYOUT}{lost}")
-    counts = Counter(each.label for each in kept if not each.held_out)
-    fewest = FEWEST_TO_TRAIN + (not own_split)
-    if small := [f"{name!r} has {counts[name]}" for name in names if counts[name] < fewest]:
-        purpose = "to train on" if own_split else "to split into training and test"
-        spelling = " Spell a class alike in the training and test folders." * own_split
-        raise ValueError(
-            f"a class needs {fewest} different photos {purpose}, but {', '.join(small)}. Add "
-            f"photos, or move that class out of {folder}.{spelling}{lost}"
+def _shortage(folder: Path, classes: list[str], kept: list[Entry], has_split: bool) -> str | None:
+    """What the photos lack for training and a test, and what to do. None if they are enough."""
+    if not classes:
+        return f"{folder} has no class with a readable photo, but two are needed. {LAYOUT}"
+    if len(classes) == 1:
+        return f"{folder} has only one class, {classes[0]!r}, but two are needed. {LAYOUT}"
+
+    counts = Counter(file.label for file in kept if not file.held_out)
+    fewest = FEWEST_TO_TRAIN if has_split else FEWEST_TO_TRAIN + 1
+    small = ", ".join(f"{name!r} has {counts[name]}" for name in classes if counts[name] < fewest)
+    if small and has_split:
+        return (
+            f"a class needs {fewest} different photos to train on, but {small}. Add photos, or "
+            f"move that class out of {folder}. Spell a class alike in training and test."
         )
-    if own_split and not any(each.held_out for each in kept):
-        raise ValueError(
+    if small:
+        return (
+            f"a class needs {fewest} different photos to split into training and test, but "
+            f"{small}. Add photos, or move that class out of {folder}."
+        )
+    if has_split and not any(file.held_out for file in kept):
+        return (
             f"no test photo is left in {folder}. Add some, or move the test folder out, and a "
-            f"quarter of the training photos will be held out.{lost}"
+            "quarter of the training photos will be held out."
         )
+    return None
+
+
+def _some_reasons(left_out: dict[str, str]) -> str:
+    """The first files that were left out and why, as lines to follow a message."""
+    if not left_out:
+        return ""
+    lines = [f"\n  {name}: {reason}" for name, reason in left_out.items()]
+    return f"\n{len(left_out)} files were left out, such as:" + "".join(lines[:10])

@@ -3,23 +3,24 @@
 import csv
 import io
 import unicodedata
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 DELIMITERS = ",;\t|"
 
+Cells = tuple[str, ...]
+
 
 class Row(NamedTuple):
     line: int  # where it starts
-    cells: list[str]
+    cells: Cells
 
 
 def read_rows(table: Path, names_file: Callable[[str], bool]) -> list[Row]:
     """The rows that are not empty, padded to one width, by the delimiter that names most files."""
     lines = _lines(table)
-    delimiter = max(DELIMITERS, key=lambda each: _files_named(lines, each, names_file))
+    delimiter = max(DELIMITERS, key=lambda each: len(_file_cells(lines, each, names_file)))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows = []
     continued = {}  # for each line inside a quoted cell, the line where its row starts
@@ -37,14 +38,12 @@ def read_rows(table: Path, names_file: Callable[[str], bool]) -> list[Row]:
     for row in rows:
         seen.update(enumerate(row.cells))
     for line, start in continued.items():
-        if _file_cells(lines[line - 1], delimiter, names_file) - seen:
+        if _file_cells([lines[line - 1]], delimiter, names_file) - seen:
             raise _stray_quote(table, start, line)
 
     rows = [row for row in rows if any(row.cells)]
     width = max((len(row.cells) for row in rows), default=0)
-    for row in rows:
-        row.cells.extend([""] * (width - len(row.cells)))
-    return rows
+    return [Row(line, cells + ("",) * (width - len(cells))) for line, cells in rows]
 
 
 def _lines(table: Path) -> list[str]:
@@ -59,27 +58,20 @@ def _lines(table: Path) -> list[str]:
     return io.StringIO(unicodedata.normalize("NFC", str(text)), newline="").readlines()
 
 
-def _files_named(lines: list[str], delimiter: str, names_file: Callable[[str], bool]) -> int:
-    """The most files that one column names. Lines are read singly, so no quote can hide any."""
+def _file_cells(
+    lines: list[str], delimiter: str, names_file: Callable[[str], bool]
+) -> set[tuple[int, str]]:
+    """The column and text of each cell that names a file. Lines are read singly, so none hides."""
     found: set[tuple[int, str]] = set()
     for line in lines:
-        found |= _file_cells(line, delimiter, names_file)
-    counts = Counter(column for column, _ in found)
-    return max(counts.values(), default=0)
+        if delimiter in line and len(line) <= csv.field_size_limit():
+            cells = _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+            found.update((column, cell) for column, cell in enumerate(cells) if names_file(cell))
+    return found
 
 
-def _file_cells(
-    line: str, delimiter: str, names_file: Callable[[str], bool]
-) -> set[tuple[int, str]]:
-    """The column and text of each cell that names a file, if the line alone could be a row."""
-    if delimiter not in line or len(line) > csv.field_size_limit():
-        return set()
-    cells = _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-    return {(column, cell) for column, cell in enumerate(cells) if names_file(cell)}
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    return [" ".join(cell.split()) for cell in cells]
+def _trimmed(cells: list[str]) -> Cells:
+    return tuple(" ".join(cell.split()) for cell in cells)
 
 
 def _stray_quote(table: Path, start: int, swallowed: int) -> ValueError:
