@@ -32,7 +32,8 @@ test: $(SETUP)
 
 # Needs chromium on the PATH. Its screenshots go to build/browser/.
 test-browser: $(SETUP)
-	$(RUN) pytest -q -m browser tests/browser
+	$(if $(VENV),$(RUN) pip install --quiet --editable ".[browser]")
+	$(RUN) pytest -q tests/browser
 
 rehearse: $(SETUP)
 	PYTHONPATH=tests/rehearsal $(RUN) rehearse $(NB)
@@ -56,5 +57,5 @@ gpu-check: $(SETUP)
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "orderless needs Python 3.11 or later: set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) pip install --editable ".[test]"
+	$(RUN) pip install --editable ".[heic,test]"
 	touch $@

@@ -4,13 +4,13 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
-  - pytorch>=2.11,<2.15 # torch
-  - torchvision
-  - numba
+  - pytorch>=2.11 # torch
+  - torchvision>=0.26
+  - numba>=0.61
   - jupyterlab
   - jupytext
   - seaborn
   - papermill
   - pip
   - pip:
-      - -e .[test]
+      - -e .[heic,test]

@@ -12,6 +12,7 @@ import doctest, importlib, pkgutil, re, sys
 from pathlib import Path
 
 extras = "captum ipywidgets IPython joblib jupytext pandas pooch scipy seaborn sklearn"
+extras += " pillow_heif playwright"
 sys.modules |= dict.fromkeys(extras.split())  # importing any of them now fails
 import orderless
 

@@ -17,7 +17,6 @@ from torchvision.utils import save_image
 
 from lab.data.drawn_birds import DrawnBirds
 
-pytestmark = pytest.mark.browser
 ROOT = Path(__file__).parents[2]
 SHOTS = ROOT / "build/browser"
 NAMES = ["red", "<i>blue & co", "$5 or $6", "weiß"]
