@@ -98,12 +98,16 @@ def pool(method: str, channels: int, stride: int) -> nn.Module:
 
 
 def text_network(method: str) -> nn.Sequential:
+    """The network that the paper's text describes, with this pooling."""
     layers = []
     for before, after in [(1, 8), (8, 32), (32, 64)]:  # 28 -> 13 -> 6 -> 2 pixels
-        tail = [nn.SELU(), pool(method, after, stride=2)]
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after)]
+        pooling = pool(method, after, stride=2)
         if method == "max" or method.startswith("k="):
-            tail.reverse()  # the same function, as SELU keeps order, for a quarter of the SELUs
-        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), *tail]
+            # SELU keeps order, so this is the same function, for a quarter of the SELUs.
+            layers += [pooling, nn.SELU()]
+        else:
+            layers += [nn.SELU(), pooling]
     return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.5), nn.Linear(64 * 2 * 2, 10))
 
 
@@ -114,6 +118,7 @@ def text_network(method: str) -> nn.Sequential:
 
 # %%
 def public_network(method: str) -> nn.Sequential:
+    """The network of the public code, with this pooling."""
     layers = []
     for before, after in [(1, 8), (8, 32), (32, 64)]:  # 28 -> 24 -> 20 -> 16 pixels
         layers += [nn.Conv2d(before, after, 3), nn.ReLU(), pool(method, after, stride=1)]
@@ -126,7 +131,8 @@ def public_network(method: str) -> nn.Sequential:
 
 
 def network(run: Run) -> nn.Sequential:
-    return {"text": text_network, "public": public_network}[run.variant](run.method)
+    builders = {"text": text_network, "public": public_network}
+    return builders[run.variant](run.method)
 
 
 network(Run("sorted", variant="public"))
@@ -141,28 +147,42 @@ network(Run("sorted", variant="public"))
 
 # %%
 def fit(run: Run, job: Job) -> list[Row]:
+    """A row for each epoch in `run.evaluate_at`, with the training and test error in percent."""
     net = network(run).to(job.device, memory_format=torch.channels_last)
     optimiser = torch.optim.Adam(net.parameters(), run.lr, fused=True)
-    digits, test = (split.to(job.device) for split in load_digits(run.data))
+    digits = load_digits(run.data).train.to(job.device)
+    test = load_digits(run.data).test.to(job.device)
     if run.per_class:
         digits = digits.per_class(run.per_class, run.seed)
-    count, epochs = len(digits.labels), max(run.evaluate_at)
-    per_epoch = run.steps_per_epoch * run.batch_size if run.steps_per_epoch else count
-    order = torch.cat([torch.randperm(count) for _ in range(epochs * per_epoch // count + 1)])
+
+    count = len(digits.labels)
+    epochs = max(run.evaluate_at)
+    images_per_epoch = run.steps_per_epoch * run.batch_size if run.steps_per_epoch else count
+    passes = epochs * images_per_epoch // count + 1
+    order = torch.cat([torch.randperm(count) for _ in range(passes)])
 
     def losses(epoch: int) -> Iterator[Tensor]:
-        for batch in order[(epoch - 1) * per_epoch : epoch * per_epoch].split(run.batch_size):
+        end = epoch * images_per_epoch
+        for batch in order[end - images_per_epoch : end].split(run.batch_size):
             images, labels = digits.batch(batch)
             with mixed_precision(job.device):
                 loss = nn.functional.cross_entropy(net(images), labels)
             yield loss
 
     def evaluate(epoch: int) -> Row:
-        seen = digits.select(order[: epoch * per_epoch][-1000:].unique())
-        return {"train_error": error_percent(net, seen), "test_error": error_percent(net, test)}
+        seen = order[: epoch * images_per_epoch]
+        recent = digits.select(seen[-1000:].unique())
+        return {"train_error": error_percent(net, recent), "test_error": error_percent(net, test)}
 
-    schedule = {"epochs": epochs, "evaluate_at": run.evaluate_at}
-    return train(job, net, optimiser, losses=losses, evaluate=evaluate, **schedule)
+    return train(
+        job,
+        net,
+        optimiser,
+        epochs=epochs,
+        losses=losses,
+        evaluate=evaluate,
+        evaluate_at=run.evaluate_at,
+    )
 
 
 def experiment(name: str, recipes: list[Run], methods: Iterable[str], seeds: int) -> pd.DataFrame:
@@ -305,7 +325,7 @@ DEEP = [f"k={k}" for k in range(5, 10)]
 at_the_end = Run(variant="public", evaluate_at=(10,))
 others = experiment("others", [at_the_end], [*DEEP, "sorted, exponential", "average"], rank_seeds)
 every = pd.concat([public[public.seed < rank_seeds], others]).query("epoch == 10")
-final = {method: estimate(own.test_error) for method, own in every.groupby("method")}
+final = {method: estimate(rows.test_error) for method, rows in every.groupby("method")}
 
 # %%
 ranks_figure, (by_rank, mixes) = style.subplots(1, 2, size=(10, 3.8), width_ratios=[3, 2])

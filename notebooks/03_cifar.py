@@ -39,6 +39,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from lab.data import mnist
 from lab.data.augment import mirrored_and_shifted
@@ -91,17 +92,21 @@ def pool(method: str, channels: int) -> nn.Module:
 
 
 def network(run: Run) -> nn.Sequential:
-    layers, channels = [nn.Upsample(scale_factor=run.side / 32, mode="bilinear")], 3
+    """A VGG-16 with batch norm, at the run's width and with its pooling."""
+    layers = [nn.Upsample(scale_factor=run.side / 32, mode="bilinear")]
+    channels = 3
     for multiple, convolutions in [(1, 2), (2, 2), (4, 3), (8, 3), (8, 3)]:
+        filters = multiple * run.width
         for _ in range(convolutions):
-            layers.append(nn.Conv2d(channels, multiple * run.width, 3, padding=1, bias=False))
-            channels = multiple * run.width
-            layers += [nn.BatchNorm2d(channels), nn.ReLU(inplace=True)]
+            layers.append(nn.Conv2d(channels, filters, 3, padding=1, bias=False))
+            layers += [nn.BatchNorm2d(filters), nn.ReLU(inplace=True)]
+            channels = filters
         layers.append(pool(run.method, channels))
     layers.append(nn.Flatten())
-    for features in (channels * (run.side // 32) ** 2, run.hidden):
-        layers += [nn.Linear(features, run.hidden, bias=False), nn.BatchNorm1d(run.hidden)]
-        layers.append(nn.ReLU())
+    last_side = run.side // 32  # after five pools
+    for features in (channels * last_side**2, run.hidden):
+        layers.append(nn.Linear(features, run.hidden, bias=False))
+        layers += [nn.BatchNorm1d(run.hidden), nn.ReLU()]
     return nn.Sequential(*layers, nn.Linear(run.hidden, 10))
 
 
@@ -134,22 +139,32 @@ assert len(rank_logits["params"]) == 5 and rank_logits["weight_decay"] == 0
 
 # %%
 def mean_weights(net: nn.Sequential) -> list[list[float]]:
-    """(pool, rank), averaged over channels."""
-    pools = [layer for layer in net if isinstance(layer, SortedPool2d)]
-    return [[round(w, 4) for w in each.weights.mean(0).tolist()] for each in pools]
+    """(pool, rank): the weights of each sorted pool, averaged over its channels."""
+    means = []
+    for layer in net:
+        if isinstance(layer, SortedPool2d):
+            weights = layer.weights.mean(0).tolist()
+            means.append([round(weight, 4) for weight in weights])
+    return means
 
 
 def fit(run: Run, job: Job) -> list[Row]:
+    """A row for the start and for each epoch, with the test error and the pools' weights."""
     net = network(run).to(job.device, memory_format=torch.channels_last)
-    photos, test = (split.to(job.device) for split in load_small_photos(run.data))
-    optimiser, per_epoch = sgd(run, net), max(1, len(photos.labels) // run.batch_size)
-    steps = run.epochs * per_epoch
-    triangle = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min(5 * (step + 1) / steps, 1.25 * (1 - step / steps))
-    )
+    photos = load_small_photos(run.data).train.to(job.device)
+    test = load_small_photos(run.data).test.to(job.device)
+    optimiser = sgd(run, net)
+    steps_per_epoch = max(1, len(photos.labels) // run.batch_size)
+    steps = run.epochs * steps_per_epoch
+
+    def triangle(step: int) -> float:
+        rising = 5 * (step + 1) / steps
+        falling = 1.25 * (1 - step / steps)
+        return min(rising, falling)
 
     def losses(epoch: int) -> Iterator[Tensor]:
-        for batch in torch.randperm(len(photos.labels)).split(run.batch_size)[:per_epoch]:
+        batches = torch.randperm(len(photos.labels)).split(run.batch_size)
+        for batch in batches[:steps_per_epoch]:
             images, labels = photos.batch(batch)
             with mixed_precision(job.device, cpu_too=True):
                 loss = F.cross_entropy(net(mirrored_and_shifted(images)), labels)
@@ -160,8 +175,16 @@ def fit(run: Run, job: Job) -> list[Row]:
             return {"test_error": error_percent(net, test), "weights": mean_weights(net)}
 
     start = {"epoch": 0, "weights": mean_weights(net)}
-    schedule = {"epochs": run.epochs, "scheduler": triangle}
-    return [start, *train(job, net, optimiser, losses=losses, evaluate=evaluate, **schedule)]
+    rows = train(
+        job,
+        net,
+        optimiser,
+        epochs=run.epochs,
+        losses=losses,
+        evaluate=evaluate,
+        scheduler=LambdaLR(optimiser, triangle),
+    )
+    return [start, *rows]
 
 
 # %%
@@ -277,8 +300,8 @@ controls_figure, (loss_curves, finals) = style.subplots(1, 2, size=(10, 4))
 style.curves(loss_curves, every, "epoch", "loss")
 loss_curves.set(xlabel="epoch", ylabel="training loss (nats)", title="Training loss")
 loss_curves.legend()
-for method, own in last.groupby("method", sort=False):
-    for seed, error in zip(own.seed, own.test_error, strict=True):
+for method, rows in last.groupby("method", sort=False):
+    for seed, error in zip(rows.seed, rows.test_error, strict=True):
         colour = style.colour(method)
         finals.plot([method], [error], "o", color=colour, mfc=colour if seed == 0 else "white")
 finals.margins(0.15)

@@ -41,7 +41,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from torch.testing import assert_close
 
 from lab.data.omniglot import DESCRIPTIONS, SPLITS, load_characters
@@ -86,8 +86,10 @@ cosines  # (way, shot)
 # %%
 def matching_logits(queries: Tensor, support: Tensor, scale: float) -> Tensor:
     """Queries (..., q, D) and a support set (..., ways, shots, D) -> (..., q, ways)."""
-    units = F.normalize(queries, dim=-1), F.normalize(support, dim=-1)
-    return (scale * torch.einsum("...qd,...wsd->...qws", *units)).logsumexp(-1)
+    unit_queries = F.normalize(queries, dim=-1)
+    unit_support = F.normalize(support, dim=-1)
+    cosines = torch.einsum("...qd,...wsd->...qws", unit_queries, unit_support)
+    return (scale * cosines).logsumexp(-1)
 
 
 votes = (10 * cosines).exp() / (10 * cosines).exp().sum()
@@ -164,6 +166,7 @@ def pool(method: str, channels: int, padding: int) -> nn.Module:
 
 
 def network(run: Run) -> nn.Sequential:
+    """The embedding, from drawings (B, 1, 28, 28) to (B, width)."""
     layers = []
     for channels, padding in [(1, 1), (run.width, 1), (run.width, 0), (run.width, 0)]:
         layers.append(nn.Conv2d(channels, run.width, 3, padding=1, bias=False))
@@ -185,10 +188,12 @@ for name in ("2×2 max", "max", "sorted K=9"):
 
 # %%
 def count_leaks(run: Run, job: Job) -> list[Row]:
-    known, unseen = (classes.flatten(0, 1) for classes in load_characters(run.data))
-    seen = {image.numpy().tobytes() for image in known}
+    """One row: the sizes of both sets, and how many turned test drawings are in training too."""
+    known = load_characters(run.data).train.flatten(0, 1)
+    unseen = load_characters(run.data).test.flatten(0, 1)
+    known_pixels = {image.numpy().tobytes() for image in known}
     turned = torch.cat([unseen.rot90(turns, (2, 3)) for turns in range(4)])
-    leaks = sum(image.numpy().tobytes() in seen for image in turned)
+    leaks = sum(image.numpy().tobytes() in known_pixels for image in turned)
     return [{"training": len(known), "test": len(unseen), "leaks": leaks}]
 
 
@@ -203,11 +208,12 @@ say(f"None of the {census.test:,} test images is among the {census.training:,} t
 
 
 # %%
-def draw(classes: Tensor, ways: int, drawings: int, chance: torch.Generator | None) -> Tensor:
+def draw(classes: Tensor, ways: int, drawings: int, generator: torch.Generator | None) -> Tensor:
     """(ways, drawings): indices into `classes.flatten(0, 1)`."""
     count, per_class = classes.shape[:2]
-    which = torch.randperm(count, generator=chance)[:ways, None]
-    return per_class * which + torch.rand(ways, per_class, generator=chance).topk(drawings).indices
+    chosen_classes = torch.randperm(count, generator=generator)[:ways, None]
+    chosen_drawings = torch.rand(ways, per_class, generator=generator).topk(drawings).indices
+    return per_class * chosen_classes + chosen_drawings
 
 
 QUERIES = 5
@@ -215,13 +221,15 @@ TASKS = {f"{ways}-way {shots}-shot": (ways, shots) for ways in (5, 20) for shots
 
 
 def mistakes(run: Run, embedded: Tensor, ways: int, shots: int) -> list[int]:
-    """The wrong queries in each test episode, from embeddings (classes, drawings, D)."""
-    chance = torch.Generator().manual_seed(0)
-    drawn = [draw(embedded, ways, shots + QUERIES, chance) for _ in range(run.test_episodes)]
-    episodes = embedded.flatten(0, 1)[torch.stack(drawn)]  # (episode, way, drawing, D)
+    """The number of wrong queries in each test episode, from embeddings (classes, drawings, D)."""
+    generator = torch.Generator().manual_seed(0)
+    indices = [draw(embedded, ways, shots + QUERIES, generator) for _ in range(run.test_episodes)]
+    episodes = embedded.flatten(0, 1)[torch.stack(indices)]  # (episode, way, drawing, D)
+    support = episodes[:, :, :shots]
     queries = episodes[:, :, shots:].flatten(1, 2)
-    guesses = matching_logits(queries, episodes[:, :, :shots], run.scale).argmax(2).cpu()
-    return (guesses != torch.arange(ways).repeat_interleave(QUERIES)).sum(1).tolist()
+    predictions = matching_logits(queries, support, run.scale).argmax(2).cpu()
+    labels = torch.arange(ways).repeat_interleave(QUERIES)
+    return (predictions != labels).sum(1).tolist()
 
 
 # %% [markdown]
@@ -236,41 +244,63 @@ def mistakes(run: Run, embedded: Tensor, ways: int, shots: int) -> list[int]:
 
 
 # %%
+def embed(net: nn.Module, drawings: Tensor, device: torch.device) -> Tensor:
+    """Drawings (classes, drawings, 1, 28, 28) -> embeddings (classes, drawings, D)."""
+    pixels = drawings.flatten(0, 1).to(device) / 255
+    with mixed_precision(device, cpu_too=True):
+        embedded = net(pixels)
+    return embedded.float().unflatten(0, drawings.shape[:2])
+
+
+def embed_all(net: nn.Module, classes: Tensor, device: torch.device) -> Tensor:
+    """The same for a whole set, a few classes at a time."""
+    return torch.cat([embed(net, batch, device) for batch in classes.split(4)])
+
+
 def episode_loss(embedded: Tensor, scale: float) -> Tensor:
     """The mean loss of embeddings (ways, drawings, D), over every support and query drawing."""
     ways, drawings, _ = embedded.shape
     by_drawing = embedded.transpose(0, 1)
     logits = matching_logits(by_drawing[:, None], by_drawing[None, :, :, None], scale)
-    apart = logits[~torch.eye(drawings, dtype=torch.bool)]  # (pair of drawings, query, way)
-    labels = torch.arange(ways, device=embedded.device).repeat(len(apart))
-    return F.cross_entropy(apart.flatten(0, 1), labels)
+    pair_logits = logits[~torch.eye(drawings, dtype=torch.bool)]  # (pair of drawings, query, way)
+    labels = torch.arange(ways, device=embedded.device).repeat(len(pair_logits))
+    return F.cross_entropy(pair_logits.flatten(0, 1), labels)
 
 
 def fit(run: Run, job: Job) -> list[Row]:
+    """A row for each epoch in `run.evaluate_at`, with each test episode's number of mistakes."""
     net = network(run).to(job.device, memory_format=torch.channels_last)
-    known, unseen = (classes.to(job.device) for classes in load_characters(run.data))
-    optimiser, epochs = torch.optim.Adam(net.parameters(), run.peak_lr), max(run.evaluate_at)
+    known = load_characters(run.data).train.to(job.device)
+    unseen = load_characters(run.data).test.to(job.device)
+    optimiser = torch.optim.Adam(net.parameters(), run.peak_lr)
+    epochs = max(run.evaluate_at)
     steps = epochs * run.episodes_per_epoch
-    triangle = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min(10 * (step + 1) / steps, (1 - step / steps) / 0.9, 1)
-    )
 
-    def embed(drawings: Tensor) -> Tensor:
-        with mixed_precision(job.device, cpu_too=True):
-            return net(drawings.flatten(0, 1) / 255).float().unflatten(0, drawings.shape[:2])
+    def triangle(step: int) -> float:
+        rising = 10 * (step + 1) / steps
+        falling = (1 - step / steps) / 0.9
+        return min(rising, falling, 1)
 
     def losses(epoch: int) -> Iterator[Tensor]:
         for _ in range(run.episodes_per_epoch):
             episode = known.flatten(0, 1)[draw(known, run.ways, run.drawings, None)]
-            yield episode_loss(embed(episode), run.scale)
+            yield episode_loss(embed(net, episode, job.device), run.scale)
 
     def evaluate(epoch: int) -> Row:
-        embedded = torch.cat([embed(some) for some in unseen.split(4)])
+        embedded = embed_all(net, unseen, job.device)
         tasks = TASKS if epoch == epochs else ["5-way 1-shot"]
         return {task: mistakes(run, embedded, *TASKS[task]) for task in tasks}
 
-    schedule = {"epochs": epochs, "evaluate_at": run.evaluate_at, "scheduler": triangle}
-    return train(job, net, optimiser, losses=losses, evaluate=evaluate, **schedule)
+    return train(
+        job,
+        net,
+        optimiser,
+        epochs=epochs,
+        losses=losses,
+        evaluate=evaluate,
+        evaluate_at=run.evaluate_at,
+        scheduler=LambdaLR(optimiser, triangle),
+    )
 
 
 # %%
@@ -291,8 +321,8 @@ main = sweep(study, "main", runs, network, fit)
 # %%
 def errors(results: pd.DataFrame, method: str, task: str, epoch: int | None = None) -> np.ndarray:
     """(seed, episode), in percent; by default at the end. A diverged run's row is NaN."""
-    own = results[(results.method == method) & (results.epoch == (epoch or results.epoch.max()))]
-    wrong = [np.broadcast_to(each, Run.test_episodes) for each in own.sort_values("seed")[task]]
+    rows = results[(results.method == method) & (results.epoch == (epoch or results.epoch.max()))]
+    wrong = [np.broadcast_to(each, Run.test_episodes) for each in rows.sort_values("seed")[task]]
     return 100 * np.array(wrong) / (QUERIES * TASKS[task][0])
 
 
@@ -355,10 +385,10 @@ every = pd.concat([main, sweep(study, "controls", others, network, fit)])
 def accuracies(results: pd.DataFrame) -> pd.DataFrame:
     rows = {
         method: {
-            "seeds": own.seed.nunique(),
+            "seeds": runs.seed.nunique(),
             **{task: f"{crossed(100 - errors(results, method, task)):.2f}" for task in TASKS},
         }
-        for method, own in results.groupby("method", sort=False)
+        for method, runs in results.groupby("method", sort=False)
     }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("accuracy (%)")
 
@@ -409,37 +439,47 @@ class Original:
 
 
 def original_network(run: Original) -> nn.Sequential:
+    """Our network, without the batch norm that centres its embedding."""
     return network(run)[:-1]
 
 
 def fit_original(run: Original, job: Job) -> list[Row]:
+    """A row for each epoch, with the validation error. The last one has the test mistakes too."""
     net = original_network(run).to(job.device, memory_format=torch.channels_last)
-    known, held_out = load_characters(f"{run.data}-validation" if run.data in SPLITS else run.data)
-    known, optimiser = known.to(job.device), torch.optim.Adam(net.parameters(), run.lr)
+    validation_data = f"{run.data}-validation" if run.data in SPLITS else run.data
+    known = load_characters(validation_data).train.to(job.device)
+    held_out = load_characters(validation_data).test
+    optimiser = torch.optim.Adam(net.parameters(), run.lr)
     plateau = ReduceLROnPlateau(optimiser, patience=run.patience - 1, threshold=0)
-
-    def embed(drawings: Tensor) -> Tensor:
-        with mixed_precision(job.device, cpu_too=True):
-            pixels = drawings.flatten(0, 1).to(job.device) / 255
-            return net(pixels).float().unflatten(0, drawings.shape[:2])
 
     def losses(epoch: int) -> Iterator[Tensor]:
         for _ in range(run.episodes_per_epoch // run.episodes_per_step):
-            drawn = draw(known, run.episodes_per_step * run.ways, run.drawings, None)
-            episodes = embed(known.flatten(0, 1)[drawn]).split(run.ways)
-            yield torch.stack([episode_loss(each, run.scale) for each in episodes]).mean()
+            indices = draw(known, run.episodes_per_step * run.ways, run.drawings, None)
+            episodes = embed(net, known.flatten(0, 1)[indices], job.device).split(run.ways)
+            yield torch.stack([episode_loss(episode, run.scale) for episode in episodes]).mean()
 
-    def wrong(classes: Tensor) -> list[int]:
-        return mistakes(run, torch.cat([embed(some) for some in classes.split(4)]), 5, 1)
+    def one_shot_mistakes(classes: Tensor) -> list[int]:
+        return mistakes(run, embed_all(net, classes, job.device), ways=5, shots=1)
 
     def evaluate(epoch: int) -> Row:
-        plateau.step(error := 100 * float(np.mean(wrong(held_out))) / (5 * QUERIES))
-        last = plateau.get_last_lr()[0] < run.lr / 50 or epoch == run.most_epochs
-        tested = {ONE_SHOT: wrong(load_characters(run.data)[1])} if last else {}
-        return {"validation_error": round(error, 3), "last": last, **tested}
+        error = 100 * float(np.mean(one_shot_mistakes(held_out))) / (5 * QUERIES)
+        plateau.step(error)
+        lowered_twice = plateau.get_last_lr()[0] < run.lr / 50
+        is_last = lowered_twice or epoch == run.most_epochs
+        row = {"validation_error": round(error, 3), "last": is_last}
+        if is_last:
+            row[ONE_SHOT] = one_shot_mistakes(load_characters(run.data).test)
+        return row
 
-    schedule = {"epochs": run.most_epochs, "also_saved": [plateau]}
-    return train(job, net, optimiser, losses=losses, evaluate=evaluate, **schedule)
+    return train(
+        job,
+        net,
+        optimiser,
+        epochs=run.most_epochs,
+        losses=losses,
+        evaluate=evaluate,
+        also_saved=[plateau],
+    )
 
 
 ORIGINALS = ["max", "sorted K=4", "2×2 max"]

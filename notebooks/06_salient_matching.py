@@ -78,12 +78,15 @@ _ = torch.manual_seed(0)
 
 # %%
 def locations(feature_map: Tensor) -> Tensor:
-    return feature_map[0].flatten(1).T  # (1, D, height, width) -> (n, D)
+    """A feature map (1, D, height, width) -> its local features (n, D)."""
+    return feature_map[0].flatten(1).T
 
 
 def kernel(y: Tensor, other: Tensor, alpha: float) -> Tensor:
     """Eq. 5's term for each pair (i, j), for features that are never negative."""
-    return (y ** (alpha - 1) @ (other ** (alpha - 1)).T) * (y @ other.T)
+    u = y ** (alpha - 1)
+    other_u = other ** (alpha - 1)
+    return (u @ other_u.T) * (y @ other.T)
 
 
 one_map, other_map = (
@@ -137,12 +140,15 @@ STAGE, SIZE = None, SETUP.size  # None: the last
 def features(birds: Birds, index: int, stage: int | None) -> tuple[Tensor, Tensor]:
     """Local features (n, D), and their centres (n, 2) in pixels."""
     layers = FrozenBackbone(SETUP.backbone, stage, mixed=True)
-    feature_map = layers(birds[index][0][None].to(study.device))
+    image, _ = birds[index]
+    feature_map = layers(image[None].to(study.device))
     cells = cell_boxes([feature_map.shape[2:]], layers.cell_offset)
-    return locations(feature_map).cpu(), SIZE * (cells[:, :2] + cells[:, 2:]) / 2
+    centres = SIZE * (cells[:, :2] + cells[:, 2:]) / 2
+    return locations(feature_map).cpu(), centres
 
 
 def of_class(birds: Birds, label: int) -> list[int]:
+    """The indices of that class's photos."""
     return (birds.labels == label).nonzero().flatten().tolist()
 
 
@@ -155,7 +161,7 @@ def draw_links(axes: Axes, weights: Tensor, starts: Tensor, ends: Tensor) -> Non
 
 
 # %% tags=["photos"]
-_, birds = SETUP.load()
+birds = SETUP.load().test
 
 
 def draw_column(column: list[Axes], first: int, second: int) -> None:
@@ -215,19 +221,31 @@ def backbone(run: Survey) -> FrozenBackbone:
 
 
 def inside(centres: Tensor, box: Tensor) -> Tensor:
+    """(n,): whether each centre lies in the box."""
     return ((box[:2] <= centres) & (centres <= box[2:])).all(1)
 
 
+def salience_of(run: Survey, first: int, second: int) -> Row:
+    """In percent: the pairs that join the two birds, and their share of Eq. 5 at each α."""
+    y, starts = features(birds, first, run.stage)
+    other, ends = features(birds, second, run.stage)
+    on_birds = inside(starts, birds.box(first))[:, None] & inside(ends, birds.box(second))
+    shares = []
+    for alpha in run.alphas:
+        terms = kernel(y, other, alpha)
+        share = terms[on_birds].sum() / terms.sum()
+        shares.append(round(100 * share.item(), 2))
+    area = on_birds.float().mean()
+    return {"area": round(100 * area.item(), 2), "shares": shares}
+
+
 def measure_salience(run: Survey, _: Job) -> list[Row]:
+    """A row for each of the first few pairs of photos in each class."""
     rows = []
     for label in birds.labels.unique().tolist():
-        own = of_class(birds, label)
-        for a, b in list(zip(own[::2], own[1::2], strict=False))[: run.pairs]:
-            (y, starts), (other, ends) = (features(birds, index, run.stage) for index in (a, b))
-            on_birds = inside(starts, birds.box(a))[:, None] & inside(ends, birds.box(b))
-            terms = [kernel(y, other, alpha) for alpha in run.alphas]
-            shares = [round(100 * (each[on_birds].sum() / each.sum()).item(), 2) for each in terms]
-            rows.append({"area": round(100 * on_birds.float().mean().item(), 2), "shares": shares})
+        indices = of_class(birds, label)[: 2 * run.pairs]
+        for first, second in zip(indices[::2], indices[1::2], strict=False):
+            rows.append(salience_of(run, first, second))
     return rows
 
 
@@ -265,13 +283,20 @@ net = AlphaNet(backbone(Survey(None)), 512, 2, alpha=2, learn=False, eps=0, scal
 
 
 def pyramid(index: int) -> list[Tensor]:
-    return [each.cpu().double() for each in net.features(birds[index][0][None].to(study.device))]
+    """A photo's feature map at each scale."""
+    image, _ = birds[index]
+    maps = net.features(image[None].to(study.device))
+    return [feature_map.cpu().double() for feature_map in maps]
 
 
 def blocks(first: int, second: int) -> dict[tuple[int, int], Tensor]:
     """Eq. 5's terms at α=2, for each pair of scales."""
-    both = product(enumerate(pyramid(first)), enumerate(pyramid(second)))
-    return {(s, t): kernel(locations(a), locations(b), 2) for (s, a), (t, b) in both}
+    first_maps = pyramid(first)
+    second_maps = pyramid(second)
+    terms = {}
+    for s, t in product(range(len(SCALES)), repeat=2):
+        terms[s, t] = kernel(locations(first_maps[s]), locations(second_maps[t]), 2)
+    return terms
 
 
 # %% tags=["photos"]
@@ -297,13 +322,20 @@ class ScaleSurvey:
     seed: int = 0
 
 
+def large_and_small(label: int) -> tuple[int, int]:
+    """The two photos of a class whose boxes' sides come nearest to a ratio of 2."""
+    sides = {}
+    for index in of_class(birds, label):
+        left, top, right, bottom = birds.box(index)
+        sides[index] = ((right - left) * (bottom - top)).sqrt()
+    return min(permutations(sides, 2), key=lambda pair: abs(sides[pair[0]] / sides[pair[1]] - 2))
+
+
 def measure_scales(_: ScaleSurvey, job: Job) -> list[Row]:
+    """A row for each class: two photos, and the best match's log₂ gain if the larger is halved."""
     rows = []
     for label in birds.labels.unique().tolist():
-        sides = {
-            k: birds.box(k).view(2, 2).diff(dim=0).prod().sqrt() for k in of_class(birds, label)
-        }
-        large, small = min(permutations(sides, 2), key=lambda p: abs(sides[p[0]] / sides[p[1]] - 2))
+        large, small = large_and_small(label)
         best = {scales: block.max().item() for scales, block in blocks(large, small).items()}
         gain = math.log2(best[1, 0] / max(best[0, 0], best[1, 1]))
         rows.append({"large": large, "small": small, "gain": round(gain, 3)})

@@ -191,8 +191,10 @@ class Run:
 
 
 def network(run: Run, classes: int = 20) -> AlphaNet:
-    head = {"alpha": run.alpha, "dim": run.dim, "norm": run.norm, "seed": run.seed}
-    return AlphaNet(FrozenBackbone(run.setup.backbone, mixed=True), 512, classes, **head)
+    backbone = FrozenBackbone(run.setup.backbone, mixed=True)
+    return AlphaNet(
+        backbone, 512, classes, alpha=run.alpha, dim=run.dim, norm=run.norm, seed=run.seed
+    )
 
 
 @partial(Remembered, most=1)  # each one holds all its descriptors
@@ -259,29 +261,39 @@ def matrices(net: AlphaNet, birds: Birds) -> Tensor:
 
 
 def explain_all(run: Run, job: Job) -> list[Row]:
-    own, rows = fitted(run), []
-    raw_kernel = (matrices(own.net, test_set) @ matrices(own.net, train_set).T).double()
+    """A row for each test photo: the decision, and its top match by the exact γ and by Eq. 4."""
+    explainer = fitted(run)
+    net = explainer.net
+    raw_kernel = (matrices(net, test_set) @ matrices(net, train_set).T).double()
+    rows = []
     for (image, label), similarities in zip(test_set, raw_kernel, strict=True):
         job.report(f"photo {len(rows)}")
-        e = own.explain(image, top=1)
-        by_eq4 = (own.beta[:, e.target] * similarities).clamp(min=0)
-        eq4_top, cells = int(by_eq4.argmax()), e.cells.unit_boxes
-        group = strongest_group(own.gamma(image, eq4_top, exact=False).cpu(), cells, cells)
-        eq4_logits, unbiased = similarities @ own.beta, e.logits - own.net.classifier.bias
+        explanation = explainer.explain(image, top=1)
+        target = explanation.target
+        match = explanation.matches[0]
+        beta = explainer.beta[:, target]
+        unbiased_logits = explanation.logits - net.classifier.bias
+
+        eq4_logits = similarities @ explainer.beta
+        eq4_support = (beta * similarities).clamp(min=0)
+        eq4_top = int(eq4_support.argmax())
+        eq4_terms = explainer.gamma(image, eq4_top, exact=False).cpu()
+        cells = explanation.cells.unit_boxes
+        eq4_match = strongest_group(eq4_terms, cells, cells)
         rows.append(
             {
-                "right": e.target == label,
-                "target": e.target,
-                "confidence": round(e.logits.softmax(0).max().item(), 4),
-                "score": round(e.score - e.bias, 3),
-                "eq4_score": float(f"{eq4_logits[e.target]:.4g}"),
-                "eq4_same_class": bool(eq4_logits.argmax() == unbiased.argmax()),
-                "tops": [e.matches[0].index, int(e.influence.argmax()), eq4_top],
-                "largest_beta": int(own.beta[:, e.target].argmax()),
-                "pair": e.matches[0].pair,
-                "share": round(100 * e.matches[0].share, 3),
-                "eq4_share": round(100 * group.total / by_eq4.sum().item(), 3),
-                "l2": own.l2,
+                "right": target == label,
+                "target": target,
+                "confidence": round(explanation.logits.softmax(0).max().item(), 4),
+                "score": round(explanation.score - explanation.bias, 3),
+                "eq4_score": float(f"{eq4_logits[target]:.4g}"),
+                "eq4_same_class": bool(eq4_logits.argmax() == unbiased_logits.argmax()),
+                "tops": [match.index, int(explanation.influence.argmax()), eq4_top],
+                "largest_beta": int(beta.argmax()),
+                "pair": match.pair,
+                "share": round(100 * match.share, 3),
+                "eq4_share": round(100 * eq4_match.total / eq4_support.sum().item(), 3),
+                "l2": explainer.l2,
             }
         )
     return rows
@@ -290,11 +302,11 @@ def explain_all(run: Run, job: Job) -> list[Row]:
 # %%
 ALPHAS = study.pick(quick=[2, 1, 3], standard=[2, 1, 3], paper=[2, 1, 1.5, 2.5, 3])
 decisions = sweep(study, "decisions", [Run(float(alpha)) for alpha in ALPHAS], network, explain_all)
-by_alpha = {alpha: own.reset_index() for alpha, own in decisions.groupby("alpha")}
+by_alpha = {alpha: rows.reset_index() for alpha, rows in decisions.groupby("alpha")}
 bilinear = by_alpha[2]
 summary = {
-    alpha: {"λ": f"{own.l2[0]:g}", "test accuracy (%)": f"{estimate(100 * own.right)}"}
-    for alpha, own in by_alpha.items()
+    alpha: {"λ": f"{rows.l2[0]:g}", "test accuracy (%)": f"{estimate(100 * rows.right)}"}
+    for alpha, rows in by_alpha.items()
 }
 show_table(study, pd.DataFrame(summary).T.rename_axis("α"), "alpha_influence_accuracy")
 
@@ -334,9 +346,9 @@ show_figure(study, fig1, "alpha_fig1", f"{SETUP.describe()} Explained at α=2.",
 # %%
 ranked = bilinear.confidence.sort_values(kind="stable").index
 middle = {
-    outcome: own[len(own) // 2]
+    outcome: indices[len(indices) // 2]
     for outcome, right in [("right", True), ("wrong", False)]
-    if len(own := ranked[bilinear.right[ranked] == right])
+    if len(indices := ranked[bilinear.right[ranked] == right])
 }
 
 # %% tags=["photos"]
@@ -400,21 +412,26 @@ show_figure(study, checks, "alpha_influence_checks", f"{SETUP.describe()} α=2. 
 
 # %%
 def compare_with_full(run: Run, job: Job) -> list[Row]:
-    own, outcomes = fitted(run), []
+    """One row: how often a compact form is right and agrees with the full one, in percent."""
+    explainer = fitted(run)
+    outcomes = []
     for (image, label), full in zip(test_set, bilinear.itertuples(), strict=True):
         job.report(f"photo {len(outcomes)}")
-        e = own.explain(image, target=full.target, top=0)
-        terms = own.gamma(image, full.tops[0], target=full.target)
+        full_top = full.tops[0]
+        explanation = explainer.explain(image, target=full.target, top=0)
+        support = explanation.specific.where(explanation.influence > 0, -torch.inf)
+        terms = explainer.gamma(image, full_top, target=full.target)
+        strongest_pair = list(divmod(int(terms.argmax()), terms.shape[1]))
         outcomes.append(
             {
-                "test accuracy": e.prediction == label,
-                "same top image": int(e.specific.where(e.influence > 0, -torch.inf).argmax())
-                == full.tops[0],
-                "same strongest pair": [*divmod(int(terms.argmax()), terms.shape[1])] == full.pair,
+                "test accuracy": explanation.prediction == label,
+                "same top image": int(support.argmax()) == full_top,
+                "same strongest pair": strongest_pair == full.pair,
                 "negative γ": (terms < 0).float().mean().item(),
             }
         )
-    return [(100 * pd.DataFrame(outcomes).mean()).round(2).to_dict()]
+    percentages = 100 * pd.DataFrame(outcomes).mean()
+    return [percentages.round(2).to_dict()]
 
 
 ORDERS = {
@@ -455,7 +472,7 @@ for axes, column, colour, title in [
     (by_eq4, "eq4_share", style.ORANGE, "By Eq. 4, as in the paper"),
     (by_exact, "share", style.BLUE, "By the exact γ"),
 ]:
-    points = [estimate(own[column]) for own in by_alpha.values()]
+    points = [estimate(rows[column]) for rows in by_alpha.values()]
     style.band(axes, list(by_alpha), points, colour, marker=".", label="mean of our test images")
     axes.set(
         xlabel="α",
@@ -540,7 +557,7 @@ show_figure(study, reasons_figure, "reasons_birds", f"{SETUP.describe()} α=2.",
 # ## What held
 
 # %%
-same_pair = {norm: estimate(own["same strongest pair"]) for norm, own in compact.groupby("norm")}
+same_pair = {norm: estimate(rows["same strongest pair"]) for norm, rows in compact.groupby("norm")}
 specific_tops, influence_tops, eq4_tops = (tops[name] for name in RANKINGS)
 say(
     f"- **Beyond its premise, Eq. 4 does not add up to the score.** Its sum for the predicted "

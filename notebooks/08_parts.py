@@ -120,17 +120,21 @@ PART_OF = dict.fromkeys(HEAD, "head") | dict.fromkeys(["belly", "breast"], "bell
 def masks_of(birds: Any, index: int) -> Tensor:
     """Booleans (part, height, width) that cover the photo once. Drawn birds know their own."""
     if not isinstance(birds, Cub):
-        own = birds.masks(index)
-        return torch.stack([own["head"], own["belly"], own["rest"] | own["background"]])
-    points, (corner, opposite) = birds.parts(index), birds.box(index).view(2, 2)
-    pixels = torch.cartesian_prod(*[torch.arange(birds.size) + 0.5] * 2).flip(1)  # as (x, y)
+        drawn = birds.masks(index)
+        return torch.stack([drawn["head"], drawn["belly"], drawn["rest"] | drawn["background"]])
+    points = birds.parts(index)
+    corner, opposite = birds.box(index).view(2, 2)
+    centres = torch.arange(birds.size) + 0.5
+    pixels = torch.cartesian_prod(centres, centres).flip(1)  # as (x, y)
     distance, nearest = torch.cdist(pixels, torch.stack([*points.values()])).min(1)
-    owners = torch.tensor([PARTS.index(PART_OF.get(name, "background")) for name in points])[
-        nearest
-    ]
-    inside = ((corner <= pixels) & (pixels <= opposite)).all(1)
-    owners[~inside | (distance > (opposite - corner).mean() / 4)] = PARTS.index("background")
-    return (owners == torch.arange(len(PARTS))[:, None]).view(-1, birds.size, birds.size)
+    point_parts = torch.tensor([PARTS.index(PART_OF.get(name, "background")) for name in points])
+    pixel_parts = point_parts[nearest]
+
+    in_box = ((corner <= pixels) & (pixels <= opposite)).all(1)
+    too_far = distance > (opposite - corner).mean() / 4
+    pixel_parts[~in_box | too_far] = PARTS.index("background")
+    masks = pixel_parts == torch.arange(len(PARTS))[:, None]
+    return masks.view(-1, birds.size, birds.size)
 
 
 # %%
@@ -139,7 +143,7 @@ BIRDS = study.pick(
 )
 
 # %% tags=["photos"]
-shown_birds = BIRDS.load()[1]
+shown_birds = BIRDS.load().test
 TINTS = torch.tensor([style.RED, style.YELLOW])
 
 masks_figure, frames = style.subplots(2, 5, size=(11, 5.1))
@@ -172,35 +176,40 @@ show_figure(study, masks_figure, "alpha_part_masks", masks_footer, photo=True)
 
 # %%
 def contributions(net: AlphaNet, photos: Any, test: Any, job: Job) -> list[Row]:
-    """A row for each test photo, whose matrices are in percent."""
+    """A row for each test photo, with a matrix in percent for each measure."""
 
-    def divided(birds: Any, index: int) -> Parts:
+    def parts_of(birds: Any, index: int) -> Parts:
+        image, _ = birds[index]
         with mixed_precision(job.device, cpu_too=True):
-            return Parts(net, birds[index][0], masks_of(birds, index))
+            return Parts(net, image, masks_of(birds, index))
 
     @lru_cache(maxsize=600)
     def known(index: int) -> Parts:
         job.report(f"training photo {index}")
-        return divided(photos, index)
+        return parts_of(photos, index)
 
-    z = torch.stack([known(index).descriptor for index in range(len(photos))])
-    dual, rows = fit_dual(z, photos.labels), []
+    every_photo = range(len(photos))
+    z = torch.stack([known(k).descriptor for k in every_photo])
+    dual = fit_dual(z, photos.labels)
+    rows = []
     for index, label in enumerate(test.labels.tolist()):
-        own = divided(test, index)
-        predicted = int(dual.logits(own.descriptor[None]).argmax())
+        parts = parts_of(test, index)
+        predicted = int(dual.logits(parts.descriptor[None]).argmax())
         beta = dual.beta[:, predicted]
-        top = (beta * (z @ own.descriptor)).topk(min(10, int((beta > 0).sum()))).indices.tolist()
+        influence = beta * (z @ parts.descriptor)
+        supporters = int((beta > 0).sum())
+        top = influence.topk(min(10, supporters)).indices.tolist()
         totals = {
-            "Eq. 5": sum(part_matrix(own, known(k), exact=False) for k in top),
-            "exact": sum(beta[k] * part_matrix(own, known(k)) for k in top),
-            "score": sum(beta[k] * part_matrix(own, known(k)) for k in range(len(photos))),
-            "area": sum(own.area.outer(known(k).area) for k in top),
+            "Eq. 5": sum(part_matrix(parts, known(k), exact=False) for k in top),
+            "exact": sum(beta[k] * part_matrix(parts, known(k)) for k in top),
+            "score": sum(beta[k] * part_matrix(parts, known(k)) for k in every_photo),
+            "area": sum(parts.area.outer(known(k).area) for k in top),
         }
-        shares = {
-            key: (100 * each.double() / each.sum()).round(decimals=2)
-            for key, each in totals.items()
-        }
-        rows.append({"right": predicted == label, **{key: s.tolist() for key, s in shares.items()}})
+        row = {"right": predicted == label}
+        for name, total in totals.items():
+            shares = 100 * total.double() / total.sum()
+            row[name] = shares.round(decimals=2).tolist()
+        rows.append(row)
     return rows
 
 
@@ -219,14 +228,25 @@ class Run:
 
 
 def network(run: Run, classes: int = 2) -> AlphaNet:
-    backbone = FrozenBackbone(run.backbone, TRUNK if run.trunk_only else None, mixed=True)
-    head = {"alpha": run.alpha, "learn": False, "dim": 8192, "norm": "root-after-sketch"}
-    return AlphaNet(backbone, CHANNELS[run.backbone], classes, seed=run.seed, **head)
+    """The paper's head, on a frozen backbone."""
+    stage = TRUNK if run.trunk_only else None
+    return AlphaNet(
+        FrozenBackbone(run.backbone, stage, mixed=True),
+        CHANNELS[run.backbone],
+        classes,
+        alpha=run.alpha,
+        learn=False,
+        dim=8192,
+        norm="root-after-sketch",
+        seed=run.seed,
+    )
 
 
 def measure(run: Run, job: Job) -> list[Row]:
+    """The rows of `contributions`. After fine-tuning, each also says how that went."""
     photos, test = run.task.load()
-    net, tuning = network(run, len(photos.class_names)).to(job.device), {}
+    net = network(run, len(photos.class_names)).to(job.device)
+    tuning = {}
     if run.recipe:
         net.backbone = trainable(run.backbone, run.recipe.last_block, job.device)
         steps = TwoSteps(job, net, photos, run.recipe)
@@ -234,7 +254,7 @@ def measure(run: Run, job: Job) -> list[Row]:
         epochs = steps.fit_everything(lambda _: {})
         if epochs[-1].get("diverged"):
             return [{"diverged": True}]
-        tuning = {"losses": [epochs[0]["loss"], epochs[-1]["loss"]]}
+        tuning["losses"] = [epochs[0]["loss"], epochs[-1]["loss"]]
         tuning["beyond_decay"] = round(steps.beyond_decay(), 2)
     return [row | tuning for row in contributions(net.eval(), photos, test, job)]
 
@@ -409,7 +429,7 @@ show_table(study, summary(every).rename_axis(Run.backbone), "alpha_parts_table")
 # %%
 def paper_summary(runs: pd.DataFrame) -> pd.DataFrame:
     stored = runs.groupby(["backbone", "alpha", runs.recipe.notna()])
-    return summary({"{}, α={:g}, tuned: {}".format(*key): own for key, own in stored})
+    return summary({"{}, α={:g}, tuned: {}".format(*key): rows for key, rows in stored})
 
 
 show_paper_runs(study, "birds", paper_summary)

@@ -104,11 +104,22 @@ class Run:
 
 
 def network(run: Run, classes: int = 2) -> AlphaNet:
-    backbone, channels = FrozenBackbone(run.backbone, mixed=True), CHANNELS[run.backbone]
+    """The authors' head or the normalised mean, on a frozen backbone."""
+    backbone = FrozenBackbone(run.backbone, mixed=True)
+    channels = CHANNELS[run.backbone]
     if run.alpha is None:
         return AlphaNet(backbone, channels, classes, pool=MeanPool(), norm="root")
-    head = {"alpha": run.alpha, "learn": False, "eps": run.eps, "seed": run.seed}
-    return AlphaNet(backbone, channels, classes, dim=8192, norm="root-after-sketch", **head)
+    return AlphaNet(
+        backbone,
+        channels,
+        classes,
+        alpha=run.alpha,
+        learn=False,
+        eps=run.eps,
+        dim=8192,
+        norm="root-after-sketch",
+        seed=run.seed,
+    )
 
 
 # %% [markdown]
@@ -120,13 +131,19 @@ def network(run: Run, classes: int = 2) -> AlphaNet:
 # %%
 def splits(labels: Tensor, official: int, count: int) -> Iterator[Tensor]:
     """Masks of the training photos. In the official split they are the first `official`."""
-    chance, order = torch.Generator().manual_seed(0), torch.arange(len(labels))
+    generator = torch.Generator().manual_seed(0)
+    quotas = labels[:official].bincount()
+    order = torch.arange(len(labels))
     for number in range(count):
-        if number:
-            order = order.flip(0) if number % 2 else torch.randperm(len(labels), generator=chance)
-        quotas = enumerate(labels[:official].bincount())
-        chosen = torch.cat([order[labels[order] == label][:quota] for label, quota in quotas])
-        yield torch.isin(torch.arange(len(labels)), chosen)
+        if number % 2:
+            order = order.flip(0)
+        elif number:
+            order = torch.randperm(len(labels), generator=generator)
+        mask = torch.zeros(len(labels), dtype=torch.bool)
+        for label, quota in enumerate(quotas):
+            members = order[labels[order] == label]
+            mask[members[:quota]] = True
+        yield mask
 
 
 torch.stack([*splits(torch.tensor([0, 0, 1, 1, 0, 0, 1, 1]), official=4, count=4)]).int()
@@ -146,25 +163,36 @@ torch.stack([*splits(torch.tensor([0, 0, 1, 1, 0, 0, 1, 1]), official=4, count=4
 
 # %%
 @partial(Remembered, most=1)
-def described(run: Run, where: torch.device) -> dict[float | None, Tensor]:
+def described(run: Run, device: torch.device) -> dict[float | None, Tensor]:
     """Every head's descriptors of the training and then the test photos, from one pass."""
-    nets = {alpha: network(replace(run, alpha=alpha)).to(where) for alpha in (None, *ALPHAS)}
+    photos, test = run.task.load()
+    nets = {alpha: network(replace(run, alpha=alpha)).to(device) for alpha in (None, *ALPHAS)}
     heads = [net.describe for net in nets.values()]
-    both = [by_each_head(nets[None], each, heads, where) for each in run.task.load()]
-    return {alpha: torch.cat(pair) for alpha, *pair in zip(nets, *both, strict=True)}
+    of_training = by_each_head(nets[None], photos, heads, device)
+    of_test = by_each_head(nets[None], test, heads, device)
+    descriptors = {}
+    for head, alpha in enumerate(nets):
+        descriptors[alpha] = torch.cat([of_training[head], of_test[head]])
+    return descriptors
 
 
 def measure(run: Run, job: Job) -> list[Row]:
-    """For each choice of λ, how many splits got each photo right."""
-    z, both = described(replace(run, alpha=None), job.device)[run.alpha], run.task.load()
-    labels = torch.cat([each.labels for each in both])
-    masks = torch.stack([*splits(labels, len(both[0]), run.splits)])
+    """A row for each choice of λ: how many splits tested each photo, and how many got it right."""
+    photos, test = run.task.load()
+    z = described(replace(run, alpha=None), job.device)[run.alpha]
+    labels = torch.cat([photos.labels, test.labels])
+    masks = torch.stack([*splits(labels, len(photos), run.splits)])
+    tested = ~masks  # (split, photo)
 
     def row(variant: str, **penalty: Any) -> Row:
         duals = [fit_dual(z[mask], labels[mask], **penalty) for mask in masks]
         right = torch.stack([dual.logits(z).argmax(1).cpu() == labels for dual in duals])
-        counts = {"right": pack((right & ~masks).sum(0)), "tested": pack((~masks).sum(0))}
-        return {"variant": variant, "l2": [dual.l2 for dual in duals], **counts}
+        return {
+            "variant": variant,
+            "l2": [dual.l2 for dual in duals],
+            "right": pack((right & tested).sum(0)),
+            "tested": pack(tested.sum(0)),
+        }
 
     return [row("chosen λ", among=run.l2s), row("fixed λ", l2=run.fixed_l2)]
 
@@ -193,8 +221,8 @@ def outcomes(rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
 
 
 def outcome(results: pd.DataFrame, name: str, alpha: float | None) -> pd.Series:
-    own = results[(results.name == name) & (results.variant == "chosen λ")]
-    return own[own.alpha.isna() if alpha is None else own.alpha == alpha].iloc[0]
+    rows = results[(results.name == name) & (results.variant == "chosen λ")]
+    return rows[rows.alpha.isna() if alpha is None else rows.alpha == alpha].iloc[0]
 
 
 def gain(name: str, alpha: float, over: float | None, results: pd.DataFrame = main) -> Estimate:
@@ -207,11 +235,12 @@ def gain(name: str, alpha: float, over: float | None, results: pd.DataFrame = ma
 
 def resampled(results: pd.DataFrame, name: str, variant: str = "chosen λ") -> pd.DataFrame:
     """Accuracy in percent, (2,001, α): first as measured, then for each resample."""
-    own = results[(results.name == name) & (results.variant == variant) & results.alpha.notna()]
-    right, tested = outcomes(own.sort_values("alpha"))
+    rows = results[(results.name == name) & (results.variant == variant) & results.alpha.notna()]
+    right, tested = outcomes(rows.sort_values("alpha"))
     photos, chance = right.shape[1], np.random.default_rng(0)
     weights = np.vstack([np.ones(photos), chance.multinomial(photos, [1 / photos] * photos, 2000)])
-    return pd.DataFrame(100 * (weights @ right.T) / (weights @ tested.T), columns=sorted(own.alpha))
+    percentages = 100 * (weights @ right.T) / (weights @ tested.T)
+    return pd.DataFrame(percentages, columns=sorted(rows.alpha))
 
 
 def interval(draws: pd.Series) -> tuple[float, float, float]:
@@ -297,7 +326,7 @@ level = {
 say(
     f"{sum(ALPHAS[0] < top < ALPHAS[-1] for top in tops.values())} of the {len(tops)} best α lie "
     "inside the grid. The α that are not clearly below the best are "
-    + "; ".join(f"{', '.join(own)} for {name}" for name, own in level.items())
+    + "; ".join(f"{', '.join(alphas)} for {name}" for name, alphas in level.items())
     + "."
 )
 
@@ -323,7 +352,7 @@ show_figure(study, variants_figure, "alpha_fig6_settings", f"{FOOTER} {settings_
 # %%
 chosen_l2 = main[main.variant == "chosen λ"].explode("l2").l2.astype(float)
 gains = {v: [resampled(main, name, v).loc[0] for name in TASKS] for v in VARIANTS}
-rise = {v: np.mean([curve[2.0] - curve[1.0] for curve in own]) for v, own in gains.items()}
+rise = {v: np.mean([curve[2.0] - curve[1.0] for curve in curves]) for v, curves in gains.items()}
 at_an_end = chosen_l2.isin([Run.l2s[0], Run.l2s[-1]])
 say(
     f"Averaged over the data sets, α=2 leads α=1 by {rise['chosen λ']:+.1f} points with λ chosen, "
@@ -347,7 +376,7 @@ show_paper_runs(study, "main", summary)
 # %%
 @Remembered
 def explainer_for(name: str, alpha: float) -> Explainer:
-    photos = TASKS[name].load()[0]
+    photos = TASKS[name].load().train
     net = network(replace(runs[name], alpha=alpha), len(photos.class_names)).to(study.device)
     l2 = outcome(main, name, alpha).l2[0]
     return Explainer.fit(net, photos, l2=l2, class_names=photos.class_names, progress=False)

@@ -96,17 +96,22 @@ class Run:
 
 
 def network(run: Run, classes: int = 2, keep: bool = True) -> AlphaNet:
-    """With its backbone frozen."""
-    learned = {"alpha": run.start, "dim": 8192}
-    head = {
+    """The run's head on a frozen backbone. `keep` says whether its feature maps go to disk."""
+    heads = {
         "mean": {"alpha": None},
         "normalised mean": {"pool": MeanPool()},
-        "bilinear": learned | {"alpha": 2.0, "learn": False},
-        "α-pooling": learned,
-    }[run.method]
-    backbone, channels = FrozenBackbone(run.backbone, mixed=True, keep=keep), CHANNELS[run.backbone]
-    shared = {"scales": run.scales, "seed": run.seed, "norm": run.norm}
-    return AlphaNet(backbone, channels, classes, **shared, **head)
+        "bilinear": {"alpha": 2.0, "dim": 8192, "learn": False},
+        "α-pooling": {"alpha": run.start, "dim": 8192},
+    }
+    return AlphaNet(
+        FrozenBackbone(run.backbone, mixed=True, keep=keep),
+        CHANNELS[run.backbone],
+        classes,
+        scales=run.scales,
+        norm=run.norm,
+        seed=run.seed,
+        **heads[run.method],
+    )
 
 
 # %% [markdown]
@@ -149,22 +154,28 @@ def recipe_for(name: str) -> Recipe:
 
 # %%
 def marks(job: Job, net: AlphaNet, photos: Any) -> str:
-    def decide(images: Tensor) -> Tensor:
+    """A digit for each photo: 1 if the net gets it right, and 0 if not."""
+    net.eval()
+
+    def predict(images: Tensor) -> Tensor:
         with mixed_precision(job.device, cpu_too=True):
-            maps = net.eval().features(images.contiguous(memory_format=torch.channels_last))
+            maps = net.features(images.contiguous(memory_format=torch.channels_last))
         return net.classify(net.describe(maps)).argmax(1).cpu()
 
-    return pack(describe_all(decide, photos, device=job.device, seen=job.count) == photos.labels)
+    predictions = describe_all(predict, photos, device=job.device, seen=job.count)
+    return pack(predictions == photos.labels)
 
 
 def tunable(run: Run, job: Job, classes: int) -> AlphaNet:
+    """The run's network, with a backbone that can learn."""
     net = network(run, classes).to(job.device)
     net.backbone = trainable(run.backbone, run.recipe.last_block, job.device)
     return net
 
 
 def reloaded(run: Run, job: Job, net: AlphaNet) -> AlphaNet:
-    saved = save({key: each.contiguous() for key, each in net.state_dict().items()})
+    """Another seed's network, after it has loaded this one's checkpoint."""
+    saved = save({key: tensor.contiguous() for key, tensor in net.state_dict().items()})
     blank = tunable(replace(run, seed=run.seed + 1), job, net.num_classes)
     blank.load_state_dict(load(saved))
     return blank
@@ -176,23 +187,26 @@ def reloaded(run: Run, job: Job, net: AlphaNet) -> AlphaNet:
 
 # %%
 def fit(run: Run, job: Job) -> list[Row]:
+    """A row for the first step, as epoch 0, and one for each epoch of the second."""
     photos, test = run.task.load()
     net = tunable(run, job, len(photos.class_names))
     steps = TwoSteps(job, net, photos, run.recipe)
     steps.fit_last_layer()
 
-    def alpha() -> Row:
-        return {"alpha": round(net.pool.alpha.item(), 4)} if hasattr(net.pool, "alpha") else {}
+    def current_alpha() -> Row:
+        if not hasattr(net.pool, "alpha"):
+            return {}
+        return {"alpha": round(net.pool.alpha.item(), 4)}
 
     def evaluate(epoch: int) -> Row:
         if epoch < run.recipe.epochs:
-            return alpha()
+            return current_alpha()
         row = {"marks": marks(job, net, test), "beyond_decay": steps.beyond_decay()}
-        if run == Run("birds", run.task, recipe=run.recipe):
+        if run == Run("birds", run.task, recipe=run.recipe):  # one run checks its checkpoint
             row["reloaded_marks"] = marks(job, reloaded(run, job, net), test)
-        return row | alpha()
+        return row | current_alpha()
 
-    first_step = {"epoch": 0, "marks": marks(job, net, test), **alpha()}
+    first_step = {"epoch": 0, "marks": marks(job, net, test), **current_alpha()}
     return [first_step, *steps.fit_everything(evaluate)]
 
 
@@ -238,9 +252,9 @@ PAPER = {
 
 def scores(results: pd.DataFrame, name: str, method: str, epoch: int | None = None) -> np.ndarray:
     """(seed, photo): 100 where the decision is right, else 0; by default at the end."""
-    own = results[(results.name == name) & (results.method == method)]
-    own = own[own.epoch == (own.epoch.max() if epoch is None else epoch)]
-    return 100 * unpack(own.sort_values("seed").marks)
+    rows = results[(results.name == name) & (results.method == method)]
+    rows = rows[rows.epoch == (rows.epoch.max() if epoch is None else epoch)]
+    return 100 * unpack(rows.sort_values("seed").marks)
 
 
 def lead(results: pd.DataFrame, name: str, over: str) -> Estimate:
@@ -291,8 +305,8 @@ if other_starts:
 
 alpha_figure, panels = style.subplots(1, len(TASKS), size=(11, 3.9), sharey=True)
 for axes, name in zip(panels, TASKS, strict=True):
-    for _, own in paths[paths.name == name].groupby(["start", "seed"]):
-        axes.plot(own.epoch, own.alpha, ".-", color=style.colour(name))
+    for _, rows in paths[paths.name == name].groupby(["start", "seed"]):
+        axes.plot(rows.epoch, rows.alpha, ".-", color=style.colour(name))
     axes.axhline(2, color=style.colour("bilinear"), linestyle=":", label="bilinear")
     axes.set(xlabel="epoch of the second step", title=name)
     axes.locator_params(axis="x", integer=True)
@@ -342,26 +356,32 @@ POOLINGS = ["α-pooling, one scale", "α-pooling, concatenated"]
 def judged(
     known: Tensor, labels: Tensor, unseen: Tensor, answers: Tensor, l2: float | None = None
 ) -> Row:
-    """Fit a last layer on the known descriptors, and mark its decisions on the unseen ones."""
+    """The λ of a last layer fitted on the known descriptors, and its marks on the unseen ones."""
     dual = fit_dual(known, labels, l2=l2)
-    return {"l2": dual.l2, "marks": pack(dual.logits(unseen).argmax(1).cpu() == answers)}
+    predictions = dual.logits(unseen).argmax(1).cpu()
+    return {"l2": dual.l2, "marks": pack(predictions == answers)}
 
 
 def first_step_alone(run: Run, job: Job) -> list[Row]:
+    """A row for each head, and for α-pooling's other ways with the scales, with its marks."""
     photos, test = run.task.load()
-    *rivals, net = (network(replace(run, method=method)).to(job.device) for method in HEADS)
+    nets = {method: network(replace(run, method=method)).to(job.device) for method in HEADS}
+    net = nets["α-pooling"]
+
+    def one_scale(maps: list[Tensor]) -> Tensor:
+        return net.describe(maps[0])
 
     def concatenated(maps: list[Tensor]) -> Tensor:
-        return F.normalize(torch.cat([net.describe(each) for each in maps], 1))
+        return F.normalize(torch.cat([net.describe(feature_map) for feature_map in maps], 1))
 
-    heads = [each.describe for each in (*rivals, net)]
-    heads += [lambda maps: net.describe(maps[0]), concatenated]
-    described = (by_each_head(net, each, heads, job.device) for each in (photos, test))
-    return [
-        {"method": method, "epoch": 0}
-        | judged(known, photos.labels, unseen, test.labels, Recipe.first_decay)
-        for method, known, unseen in zip([*HEADS, *POOLINGS], *described, strict=True)
-    ]
+    heads = [nets[method].describe for method in HEADS] + [one_scale, concatenated]
+    known = by_each_head(net, photos, heads, job.device)
+    unseen = by_each_head(net, test, heads, job.device)
+    rows = []
+    for head, method in enumerate(HEADS + POOLINGS):
+        outcome = judged(known[head], photos.labels, unseen[head], test.labels, Recipe.first_decay)
+        rows.append({"method": method, "epoch": 0, **outcome})
+    return rows
 
 
 bound = sweep(study, "first_step", [Run("actions", ACTIONS, start=1.5)], network, first_step_alone)
@@ -399,31 +419,41 @@ FROZEN = Run("actions", WHOLE, start=1.5, backbone=NEWER, scales=(1.0,), norm="r
 GRID = [1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0]
 
 
-def held_out_accuracy(descriptors: Tensor, labels: Tensor, fitted: Tensor) -> float:
-    """Fit on the `fitted` indices, with the paper's decay, and score on the others."""
-    others = torch.ones_like(labels, dtype=torch.bool).index_fill(0, fitted, False)
+def held_out_accuracy(descriptors: Tensor, labels: Tensor) -> float:
+    """The percentage right on the other photos, after a fit on a quarter with the paper's decay."""
+    smallest_class = int(labels.bincount().min())
+    quarter = some_of_each(labels, max(1, smallest_class // 4))
+    others = torch.ones_like(labels, dtype=torch.bool)
+    others[quarter] = False
+    # The paper's decay is for descriptors of length 1.
     l2 = Recipe.first_decay * descriptors.square().sum(1).mean().item()
-    row = judged(descriptors[fitted], labels[fitted], descriptors[others], labels[others], l2)
-    return 100 * unpack([row["marks"]]).mean()
+    dual = fit_dual(descriptors[quarter], labels[quarter], l2=l2)
+    predictions = dual.logits(descriptors[others]).argmax(1).cpu()
+    return 100 * (predictions == labels[others]).double().mean().item()
 
 
 def whole_set(run: Run, job: Job) -> list[Row]:
+    """A row for each head, with its marks. `trial` holds the held-out accuracy at each α."""
     photos, test = run.task.load()
     nets = {alpha: network(replace(run, start=alpha), keep=False) for alpha in GRID}
     nets[None] = network(replace(run, method="mean"), keep=False)
 
-    def described(some: Any, alphas: list[float | None]) -> dict[float | None, Tensor]:
+    def described(data_set: Any, alphas: list[float | None]) -> dict[float | None, Tensor]:
         heads = [nets[alpha].to(job.device).describe for alpha in alphas]
-        return dict(zip(alphas, by_each_head(nets[None], some, heads, job.device), strict=True))
+        descriptors = by_each_head(nets[None], data_set, heads, job.device)
+        return dict(zip(alphas, descriptors, strict=True))
 
-    known = described(photos, [*nets])
-    quarter = some_of_each(photos.labels, max(1, int(photos.labels.bincount().min()) // 4))
-    trial = [held_out_accuracy(known[alpha], photos.labels, quarter) for alpha in GRID]
-    heads = {"mean": None, "bilinear": 2.0, "α-pooling": GRID[np.argmax(trial)]}
-    unseen = described(test, [*dict.fromkeys(heads.values())])
-    rows = {a: judged(known[a], photos.labels, unseen[a], test.labels) for a in unseen}
+    known = described(photos, list(nets))
+    trial = [held_out_accuracy(known[alpha], photos.labels) for alpha in GRID]
+    alpha_of = {"mean": None, "bilinear": 2.0, "α-pooling": GRID[np.argmax(trial)]}
+    distinct_alphas = list(dict.fromkeys(alpha_of.values()))
+    unseen = described(test, distinct_alphas)
+    outcomes = {}
+    for alpha in distinct_alphas:
+        outcomes[alpha] = judged(known[alpha], photos.labels, unseen[alpha], test.labels)
     return [
-        {"method": m, "epoch": 0, "alpha": a, "trial": trial, **rows[a]} for m, a in heads.items()
+        {"method": method, "epoch": 0, "alpha": alpha, "trial": trial, **outcomes[alpha]}
+        for method, alpha in alpha_of.items()
     ]
 
 
