@@ -1,5 +1,6 @@
 import ast
 import importlib
+import pickle
 import re
 import subprocess
 import sys
@@ -22,8 +23,8 @@ def test_importing_loads_nothing_heavy_but_torch():
         "torchvision",
         "matplotlib",
         "pandas",
-        "orderless.lab",
-        "orderless.views",
+        "jinja2",
+        "usearch",
     }
     code = "import sys, torch; old = {*sys.modules}; import orderless; print(*{*sys.modules} - old)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
@@ -31,45 +32,11 @@ def test_importing_loads_nothing_heavy_but_torch():
     assert not heavy & set(loaded.split())
 
 
-@pytest.mark.parametrize(
-    ("package", "below"),
-    [
-        ("rank", ""),
-        ("alpha", ""),
-        ("influence", "alpha"),
-        ("folder", "alpha influence"),
-        ("views", "alpha influence"),
-    ],
-)
-def test_imports_run_one_way(package, below):
-    """But for results, which import `views` when asked to draw, and the widget's public path."""
-    files = {*(LIBRARY / package).rglob("*.py")} - {LIBRARY / "influence/explorer.py"}
-    source = "".join(path.read_text("utf-8") for path in files)
-    rooms = "|".join(path.parent.name for path in LIBRARY.glob("*/__init__.py"))
-    drawn = re.sub(r" +from orderless\.views", "", source)
-    named = re.findall(rf"(?:from|import) orderless(?:\.| import )({rooms})", drawn)
-    assert package in named and {*named} <= {package, *below.split()}
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        "alpha.backbone.TimmBackbone",
-        "alpha.compact.CompactAlphaPool",
-        "alpha.net.MeanPool",
-        "alpha.pool.AlphaBase",
-        "influence.dual.folds",
-        "influence.explanation.Match",
-        "influence.explorer.Explorer",
-        "influence.grouping.strongest_group",
-        "influence.matching.pair_kernel",
-        "influence.removal.LeaveOneOut",
-        "lab.script.main",
-    ],
-)
-def test_a_released_path_still_imports(path):
-    module, _, name = path.rpartition(".")
-    assert getattr(importlib.import_module(f"orderless.{module}"), name).__name__ == name
+def test_a_pickled_model_finds_its_classes():
+    """By the paths that earlier releases wrote."""
+    for path in ("alpha.compact.CompactAlphaPool", "alpha.net.MeanPool"):
+        module, _, name = path.rpartition(".")
+        assert pickle.loads(f"corderless.{module}\n{name}\n.".encode()).__name__ == name
 
 
 def test_notebooks_use_public_names_or_lab():

@@ -2,7 +2,8 @@
 
 from orderless import functional
 from orderless.alpha import AlphaNet, AlphaPool, CompactAlphaPool, GlobalSortedPool, SignedSqrtNorm
-from orderless.influence import Explainer
+from orderless.explainer import Explainer
+from orderless.explanation import Explanation
 from orderless.optim import param_groups
 from orderless.rank import (
     KthMaxPool1d,
@@ -19,6 +20,7 @@ __all__ = [
     "AlphaPool",
     "CompactAlphaPool",
     "Explainer",
+    "Explanation",
     "GlobalSortedPool",
     "KthMaxPool1d",
     "KthMaxPool2d",

@@ -1,30 +1,14 @@
-"""Refuse work that cannot fit, before it starts, and keep caches small."""
+"""Refuse work that cannot fit, before it starts."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import torch
 
-T = TypeVar("T")
 OWN_CGROUP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class TooLargeError(MemoryError, ValueError):
     """The arguments ask for more memory than is free. Nothing was allocated."""
-
-
-class Recent(Generic[T]):
-    """The results for the last few numbers. `lru_cache` on a method would keep its owner alive."""
-
-    def __init__(self, most: int) -> None:
-        self.most, self._kept = most, dict[int, T]()
-
-    def get(self, key: int, compute: Callable[[int], T]) -> T:
-        self._kept[key] = value = self._kept.pop(key) if key in self._kept else compute(key)
-        if len(self._kept) > self.most:
-            del self._kept[next(iter(self._kept))]
-        return value
 
 
 def free_bytes(device: torch.device) -> int:

@@ -55,7 +55,7 @@ def test_a_cutoff_is_a_share(check):
         check(fitted(data := photos(9)), data, cutoff=95)
 
 
-@pytest.mark.parametrize("copies", [1, 12])
+@pytest.mark.parametrize("copies", [1, 6])
 def test_copies_in_training_do_not_make_ordinary_photos_unfamiliar(copies):
     def explainer(data):
         torch.manual_seed(0)

@@ -81,7 +81,7 @@ TOKENS = {
 def test_a_mean_head_needs_no_configuration(family):
     model = shaken(MEANS[family]())
     e = check(fit(model, photos()), model, photos(1)[0][0])
-    assert e.grids == [(2, 2)] and e.unlocated == 0
+    assert e.cells.grids == [(2, 2)] and e.unlocated == 0
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -141,7 +141,7 @@ def test_heads_that_people_write(head, device):
     model = shaken(HEADS[head]()).to(device)
     model(torch.randn(4, 3, 16, 16, device=device))  # gives the batch norms statistics
     e = check(fit(model, photos(size=(16, 20))), model, torch.randn(3, 22, 30))
-    assert e.grids == [(6, 8)] and e.cells.boxes[9].tolist() == [2.5, 2.5, 6.5, 6.5]
+    assert e.cells.grids == [(6, 8)] and e.cells.boxes[9].tolist() == [2.5, 2.5, 6.5, 6.5]
 
 
 @pytest.mark.parametrize(

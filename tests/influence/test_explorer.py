@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from orderless import Explainer
-from orderless.views.explorer import CELLS, Explorer
+from orderless.influence.explorer import CELLS, Explorer
 
 
 @pytest.fixture
@@ -15,11 +15,11 @@ def test_a_click_explains_the_region_under_it(explorer):
     explorer.target.value, explorer.side.value = 0, 50
     explorer.cells[2 * CELLS + 9].click()
     e = explorer.explanation
-    assert e.target == 0 and e.region == pytest.approx((32, -1, 44, 11))
+    assert e.target == 0 and e.question.region == pytest.approx((32, -1, 44, 11))
     assert len(explorer.matches.children) == len(e.reasons)
     assert "The score for &lt;b&gt;a is" in explorer.status.value
     explorer.photo.value = 1
-    assert explorer.explanation.region is None and explorer.explanation.image.shape[1] == 20
+    assert explorer.explanation.question.region is None and explorer.explanation.image.shape[1] == 20
 
 
 def test_an_error_is_shown(explorer):
@@ -40,5 +40,5 @@ def test_the_rows_are_the_reasons_and_the_true_class_is_given(explorer):
 
 def test_the_slider_works_before_any_click(explorer):
     explorer.side.value = 50
-    x0, y0, x1, y1 = explorer.explanation.region
+    x0, y0, x1, y1 = explorer.explanation.question.region
     assert (x1 - x0, y1 - y0) == pytest.approx((12, 12))

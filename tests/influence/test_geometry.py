@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from orderless import AlphaNet, Explainer
-from orderless.influence import Cells
+from orderless.influence.geometry import Cells
 
 
 def cells_of(net, size):

@@ -9,7 +9,7 @@ from torch import nn
 
 from orderless import AlphaNet, Explainer
 from orderless.alpha.probe import tiles
-from orderless.influence import Cells
+from orderless.influence.geometry import Cells
 from orderless.influence.peaks import peaks
 
 HEADS = [{"alpha": None}, {}, {"dim": 64}, {"scales": (1.0, 0.5)}]
@@ -66,7 +66,7 @@ def test_reasons_rest_and_bias_make_the_score(make_net, train_set, head, questio
     e = max(both, key=lambda each: len(each.reasons))
     amounts = [reason.amount for reason in e.reasons]
     assert amounts and sum(amounts) + e.rest + e.bias == pytest.approx(e.score)
-    sizes = [-amount if e.against else amount for amount in amounts]
+    sizes = [-amount if e.question.against else amount for amount in amounts]
     assert sizes == sorted(sizes, reverse=True) and min(sizes) > 0
 
 

@@ -71,7 +71,9 @@ def test_dict_samples(model, folder):
 def test_unknown_colours_are_warned_of(model, folder):
     with pytest.warns(UserWarning, match=r"normalize=\(mean, std\)"):
         Explainer.fit(model, list(folder))
-    assert_close(Explainer.fit(model, list(folder), normalize=ODD).normalize[1], [0.4, 0.1, 0.2])
+    assert_close(
+        Explainer.fit(model, list(folder), normalize=ODD).examples.normalize[1], [0.4, 0.1, 0.2]
+    )
 
 
 @pytest.mark.parametrize(

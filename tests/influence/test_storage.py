@@ -57,7 +57,7 @@ def test_damage_is_noticed(saved, make_net, train_set, damage):
 
 def test_other_files_are_told_apart(saved, make_net, train_set, monkeypatch):
     monkeypatch.setattr(storage, "VERSION", 0)
-    with pytest.raises(ValueError, match=r"version 1, .* Upgrade"):
+    with pytest.raises(ValueError, match=r"version 2, .* Upgrade"):
         Explainer.load(saved, make_net(), train_set)
     safetensors.torch.save_file(make_net().state_dict(), saved)
     with pytest.raises(ValueError, match="not a saved explainer"):

@@ -12,7 +12,7 @@ from orderless.alpha.sketch import compact
 from orderless.alpha.sketch.compact import CompactAlphaPool
 from orderless.alpha.terms import Terms
 
-sys.modules[f"{__name__}.compact"] = compact  # a released path, which pickled models name too
+sys.modules[f"{__name__}.compact"] = compact  # pickled models name this path
 
 __all__ = [
     "AlphaNet",

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from orderless.alpha import AlphaNet
+from orderless.explainer import Explainer
 from orderless.files import replacing, status_of
 from orderless.folder.copies import COPIES, COPY_NAME, check_copy
 from orderless.folder.index import FORMAT, INDEX, read_index
@@ -25,9 +26,8 @@ from orderless.folder.ownership import (
     our_files,
 )
 from orderless.folder.reading import FULL_RANGE, PhotoSet, Reading
-from orderless.influence import Explainer
-from orderless.influence.fitting import head_of
 from orderless.influence.mending import unblinded
+from orderless.influence.storage import head_of
 
 WEIGHTS = f"explainer-{'[0-9a-f]' * 8}.safetensors"  # a glob
 

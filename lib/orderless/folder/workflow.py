@@ -15,7 +15,9 @@ from orderless.folder.findings import Findings, check_results, earlier_cues
 from orderless.folder.reading import PhotoSet
 from orderless.folder.survey import survey, unlabelled_files, unlabelled_photos
 from orderless.folder.tuning import fine_tuned
-from orderless.influence import Cues, Explainer, describe_all, fit_dual
+from orderless.explainer import Explainer
+from orderless.explanation import Cues
+from orderless.influence import describe_all, fit_dual
 from orderless.influence.audit import copies_in, held_out_logits, listed, wrong_labels
 
 BACKBONE = "convnext_tiny.fb_in22k"

@@ -1,21 +1,24 @@
 """Faults in a data set: near-duplicates, wrong labels, and photos unlike any that were learned."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from orderless.influence.duplicates.compare import CUTOFF, Pictures, Reader
+from orderless.influence.duplicates.compare import CUTOFF
 from orderless.influence.duplicates.search import Copies, find_copies
-from orderless.influence.model import working_on
+from orderless.influence.fit import Fit
+from orderless.influence.model import isolated
+from orderless.influence.readout import class_logits
 from orderless.influence.solver.dual import fit_dual, folds, solver_device
 
-if TYPE_CHECKING:
-    from orderless.influence.explainer import Explainer
+RARE = 0.01  # the share of training photos that would be called unfamiliar
 
-REFERENCE = 300  # training images that say how alike familiar photos are
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> tuple[Tensor, int]: ...
 
 
 class Item(NamedTuple):
@@ -42,19 +45,20 @@ class Familiarity(NamedTuple):
 
 
 def near_duplicates(
-    explainer: "Explainer", test_set: Any = None, *, cutoff: float = CUTOFF
+    explainer: Fit, test_set: Any = None, *, cutoff: float = CUTOFF
 ) -> list[Duplicate]:
     """Pairs of photos that are one shot, within and across splits; the closest first.
 
     `likeness` is the correlation of two photos' edges once they are aligned, at most 1.
     """
     _check_share("cutoff", cutoff)
-    train = explainer.checked(explainer.train_set)
-    test: Any = [] if test_set is None else explainer.checked(test_set, labelled=False)
-    return listed(copies_in(train, test, cutoff), len(train))
+    test = () if test_set is None else explainer.examples_of(test_set, labelled=False)
+    return listed(copies_in(explainer.examples, test, cutoff), len(explainer.examples))
 
 
-def copies_in(train: Any, test: Any, cutoff: float = CUTOFF, progress: bool = False) -> Copies:
+def copies_in(
+    train: Samples, test: Samples, cutoff: float = CUTOFF, progress: bool = False
+) -> Copies:
     """Among two sets of (image, label), numbered through the training set and then the test set."""
 
     def read(index: int) -> Tensor:
@@ -76,36 +80,36 @@ def listed(copies: Copies, training_photos: int) -> list[Duplicate]:
     return sorted(found, key=lambda duplicate: -duplicate.likeness)
 
 
-def wrong_labels(
-    explainer: "Explainer", test_set: Any = None, *, cutoff: float = 0.5
-) -> list[Suspect]:
+@isolated()
+def wrong_labels(explainer: Fit, test_set: Any = None, *, cutoff: float = 0.5) -> list[Suspect]:
     """Photos for which another class is likelier than their label by `cutoff`; the worst first.
 
     A training photo is judged by a last layer that was fitted without it and its copies.
     """
     _check_share("cutoff", cutoff)
-    groups = copies_in(explainer.checked(explainer.train_set), []).groups
+    groups = copies_in(explainer.examples, ()).groups
     held_out = held_out_logits(explainer.descriptors, explainer.labels, explainer.l2, groups)
-    judged = {"train": (held_out, explainer.labels)}
+    suspects = _suspects("train", held_out, explainer.labels, cutoff)
     if test_set is not None:
-        z, labels = explainer.describe(test_set, labelled=True)
-        logits = explainer.net.classifier(z).detach()
+        descriptors, labels = explainer.describe(test_set, labelled=True)
         if labels.min() < 0 or labels.max() >= len(explainer.class_names):
             raise ValueError(
                 f"the test labels run from {labels.min()} to {labels.max()}, "
                 f"but there are {len(explainer.class_names)} classes"
             )
-        judged["test"] = F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits, labels
-    found = []
-    for split, (logits, labels) in judged.items():
-        p = logits.cpu().softmax(1)
-        rival, likelier = p.scatter(1, labels[:, None], -1).max(1)
-        margins = rival - p.gather(1, labels[:, None])[:, 0]
-        found += [
-            Suspect(Item(split, k), int(labels[k]), int(likelier[k]), float(margins[k]))
-            for k in (margins >= cutoff).nonzero().flatten().tolist()
-        ]
-    return sorted(found, key=lambda suspect: -suspect.margin)
+        logits = class_logits(explainer.net.classifier(descriptors))
+        suspects += _suspects("test", logits, labels, cutoff)
+    return sorted(suspects, key=lambda suspect: -suspect.margin)
+
+
+def _suspects(split: str, logits: Tensor, labels: Tensor, cutoff: float) -> list[Suspect]:
+    probabilities = logits.cpu().softmax(1)
+    highest_other, likelier = probabilities.scatter(1, labels[:, None], -1).max(1)
+    margins = highest_other - probabilities.gather(1, labels[:, None])[:, 0]
+    return [
+        Suspect(Item(split, index), int(labels[index]), int(likelier[index]), float(margins[index]))
+        for index in (margins >= cutoff).nonzero().flatten().tolist()
+    ]
 
 
 def held_out_logits(
@@ -126,61 +130,17 @@ def held_out_logits(
     return logits
 
 
-def unfamiliar(explainer: "Explainer", data_set: Any, *, cutoff: float = 0.01) -> Familiarity:
+@isolated()
+def unfamiliar(explainer: Fit, data_set: Any, *, cutoff: float = RARE) -> Familiarity:
     """Photos that are less like any training photo than all but `cutoff` of those are."""
     _check_share("cutoff", cutoff)
-    return familiarity(explainer.describe(data_set)[0], explainer, cutoff)
+    return familiarity(explainer, explainer.describe(data_set).descriptors, cutoff)
 
 
-def familiarity(z: Tensor, explainer: "Explainer", cutoff: float = 0.01) -> Familiarity:
-    likeness = torch.cat([_cosines(rows, explainer.descriptors).amax(1) for rows in z.split(512)])
-    likeness = likeness.cpu()
-    return Familiarity(likeness, explainer.usual_likeness.is_below(likeness, cutoff))
-
-
-class UsualLikeness:
-    """For evenly spaced training images, the cosine with the closest one that is not their copy."""
-
-    def __init__(self, descriptors: Tensor, read: Reader) -> None:
-        self._descriptors = descriptors
-        self._read = read
-        step = 1 + len(descriptors) // REFERENCE
-        self._references = torch.arange(0, len(descriptors), step, device="cpu")
-
-    def is_below(self, likeness: Tensor, share: float) -> Tensor:
-        """Whether each likeness is lower than all but `share` of these."""
-        below = likeness < self._with_copies.quantile(share)
-        if not below.any():  # leaving out copies only lowers the bar, and means reading images
-            return below
-        return likeness < self._without_copies.quantile(share)
-
-    @cached_property
-    def _with_copies(self) -> Tensor:
-        return self._cosines().amax(1)
-
-    @cached_property
-    def _without_copies(self) -> Tensor:
-        with working_on(torch.device("cpu")):
-            cosines, neighbours = self._cosines().sort(descending=True)
-            pictures = Pictures(self._read, len(self._descriptors))
-            ranks = torch.zeros_like(self._references)
-            rows = torch.arange(len(ranks))
-            last = len(self._descriptors) - 2
-            while len(rows):
-                pairs = torch.stack([self._references[rows], neighbours[rows, ranks[rows]]], 1)
-                rows = rows[pictures.are_copies(pairs) & (ranks[rows] < last)]
-                # Ever longer strides, to get past a burst of a thousand frames.
-                ranks[rows] = (ranks[rows] * 5 // 4 + 1).clamp(max=last)
-            return cosines[range(len(ranks)), ranks]
-
-    def _cosines(self) -> Tensor:
-        """(references, N), with the lowest value where an image meets itself."""
-        cosines = _cosines(self._descriptors[self._references], self._descriptors).cpu()
-        return cosines.scatter(1, self._references[:, None], -1)
-
-
-def _cosines(z: Tensor, known: Tensor) -> Tensor:
-    return F.normalize(z) @ known.T / known.norm(dim=1).clamp(min=1e-30)
+def familiarity(fit: Fit, descriptors: Tensor, cutoff: float = RARE) -> Familiarity:
+    """`unfamiliar`, for descriptors (B, size)."""
+    likeness = fit.usual_likeness.likeness(descriptors)
+    return Familiarity(likeness, fit.usual_likeness.is_below(likeness, cutoff))
 
 
 def _check_share(name: str, value: Any) -> None:

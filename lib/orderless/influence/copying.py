@@ -1,6 +1,7 @@
 """A plain copy of a caller's model, however it was wrapped, compiled, hooked or pruned."""
 
 import copy
+from collections.abc import Container
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 M = TypeVar("M", bound=nn.Module)
 
 
-def plain_copy(model: nn.Module) -> Any:
+def plain_copy(model: nn.Module) -> nn.Module:
     """In evaluation mode and at least float32, since influences cancel too much for less.
 
     Forward hooks stay, since they may change the result, and are shared with the original.
@@ -34,8 +35,8 @@ def plain_copy(model: nn.Module) -> Any:
         for module in reversed(modules):  # the innermost first
             if (inner := _inside(module)) is not None:
                 memo[id(module)] = _with_hooks_of(module, copy.deepcopy(inner, memo))
-        own = copy.deepcopy(model, memo)
-    for module in own.modules():
+        copied = copy.deepcopy(model, memo)
+    for module in copied.modules():
         module._backward_hooks.clear()
         module._backward_pre_hooks.clear()
         if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
@@ -43,13 +44,13 @@ def plain_copy(model: nn.Module) -> Any:
         for hook in [*module._forward_pre_hooks.values()]:
             if isinstance(hook, prune.BasePruningMethod):
                 prune.remove(module, hook._tensor_name)
-    double = any(each.dtype == torch.float64 for each in own.parameters())
-    return own.eval().to(torch.float64 if double else torch.float32)
+    double = any(each.dtype == torch.float64 for each in copied.parameters())
+    return copied.eval().to(torch.float64 if double else torch.float32)
 
 
-def plain_weights(saved: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
-    """A `state_dict` that may come from a wrapped or pruned model, under a plain copy's names."""
-    wanted, plain = model.state_dict().keys(), {}
+def plain_weights(saved: dict[str, Tensor], wanted: Container[str]) -> dict[str, Tensor]:
+    """A `state_dict` that may come from a wrapped or pruned model, under the `wanted` names."""
+    plain = {}
     for name, tensor in saved.items():
         if name.endswith("_mask") and f"{name[:-5]}_orig" in saved:
             continue

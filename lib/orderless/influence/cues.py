@@ -5,21 +5,19 @@ photos and in no others, and a beak does not. So the cues that recur most exactl
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from orderless.influence.fit import Example, Fit
 from orderless.influence.geometry import Box, Cells
 from orderless.influence.peaks import peaks
-from orderless.influence.training_set import Example
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from orderless.influence.readout import readout
 
 # These were chosen on planted marks, in other bird classes than those that we report.
 STRONGEST = 2 / 3  # of a photo's locations, by evidence, are candidates
@@ -52,31 +50,6 @@ class Cue:
     examples: list[Sighting]  # the most typical first
 
 
-class Cues(list[Cue]):
-    """The likeliest shortcut first. The ranking only suggests: look at the crops, and decide."""
-
-    def __init__(self, cues: Sequence[Cue], class_names: Sequence[str]) -> None:
-        super().__init__(cues)
-        self.class_names = class_names
-
-    def plot(self, count: int = 6, *, figure: Any = None) -> "Figure":
-        """A row of crops for each of the first `count`."""
-        from orderless.views.cues import draw
-
-        return draw(self, count, figure)
-
-    def _repr_png_(self) -> bytes:
-        return self.plot()._repr_png_()  # type: ignore[attr-defined]
-
-    def __repr__(self) -> str:
-        lines = [
-            f"{number}. {self.class_names[cue.label]}: {cue.share:.0%} of its evidence, in "
-            f"{cue.coverage:.0%} of its photos, such as {cue.examples[0].name}"
-            for number, cue in enumerate(self)
-        ]
-        return "\n".join(lines) or "No cue recurs in enough photos of a class."
-
-
 class _Photo(NamedTuple):
     """A training image's candidate locations."""
 
@@ -90,10 +63,10 @@ class _Photo(NamedTuple):
     total: float  # of all its positive evidence
 
 
-def find_cues(
-    labels: Tensor, weights: Tensor, example: Callable[[int], Example], progress: bool
-) -> list[Cue]:
-    """`weights` (classes, size) give each class's evidence. About half of the photos are read."""
+def find_cues(fit: Fit, progress: bool) -> list[Cue]:
+    """The likeliest shortcut first. About half of the photos are read."""
+    labels, weight = fit.labels, fit.net.classifier.weight
+    weights = readout(len(weight), weight) @ weight
     chance = torch.Generator().manual_seed(0)
     order = torch.randperm(len(labels), generator=chance, device="cpu")
     chosen = [order[labels[order] == label].tolist() for label in range(len(weights))]
@@ -101,7 +74,7 @@ def find_cues(
     read = {index: label for label, own in enumerate(chosen) for index in own}
 
     def photo(index: int) -> _Photo:
-        return _candidates(index, example(index), weights[read[index]])
+        return _candidates(index, fit.example(index), weights[read[index]])
 
     # Only these stay in memory. They stand for the other classes, and give the features' centre.
     kept = {k: photo(k) for k in [k for k in order.tolist() if k in read][:MOST_OTHERS]}

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +14,6 @@ from tqdm.auto import tqdm
 BATCH_PIXELS = {"cpu": 4 * 224**2, "other": 64 * 224**2}  # a CPU's caches favour small batches
 LOADERS = 8  # the most processes that read images for a GPU
 MOST_WAITING = 256  # images held back until others of their size arrive
-
-
-class Described(NamedTuple):
-    descriptors: Tensor  # (N, size)
-    labels: Tensor  # (N,)
 
 
 @torch.no_grad()

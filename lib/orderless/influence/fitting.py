@@ -1,7 +1,7 @@
-"""From a caller's model and training set to the fields of an explainer."""
+"""From a caller's model and training set to a `Fit`."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,32 +11,29 @@ from orderless import memory
 from orderless.alpha import AlphaNet
 from orderless.influence.classifier.wrapper import Classifier
 from orderless.influence.copying import plain_copy
+from orderless.influence.datasets.classes import class_names_of
+from orderless.influence.datasets.colours import UNCHANGED, normalize_of
+from orderless.influence.datasets.examples import Examples, fingerprint
 from orderless.influence.describing import describe_all
-from orderless.influence.explanation import decided
-from orderless.influence.model import regions_of
-from orderless.influence.samples import class_names_of, normalize_of
+from orderless.influence.fit import SomeFit
+from orderless.influence.model import Model, regions_of
+from orderless.influence.readout import decided, readout
 from orderless.influence.solver.coordinates import working_bytes
-from orderless.influence.solver.dual import count_classes, fit_dual
+from orderless.influence.solver.dual import check_l2, count_classes, fit_dual
 from orderless.influence.solver.imitate import imitate
-from orderless.influence.training_set import Checked, fingerprint
 
-NEARLY_NONE = 0.2  # of the training set right; two of twelve classes keep their place as text
-Net = AlphaNet | Classifier
+NEARLY_ALL = 0.8  # not more, since two of twelve numbered folders keep their place as text
 
 
-def explainable(own: nn.Module, train_set: Checked, layer: str | None) -> Net:
-    """`own` is a plain copy."""
-    if isinstance(own, AlphaNet):
-        if layer is not None:
-            raise ValueError("layer is for other models; an AlphaNet pools its backbone's map")
-        return own
-    like = next(own.parameters(), torch.zeros(()))
-    return Classifier(own.requires_grad_(False), train_set[0][0].to(like), layer).eval()
+class Layer(NamedTuple):
+    weight: Tensor
+    bias: Tensor
 
 
-def fitted_fields(
+def fitted(
+    kind: type[SomeFit],
     model: nn.Module,
-    data: Any,
+    train_set: Any,
     *,
     l2: float | None,
     class_names: Any,
@@ -45,73 +42,100 @@ def fitted_fields(
     refit: bool | None,
     normalize: Any,
     layer: str | None,
-) -> dict[str, Any]:
+) -> SomeFit:
+    """A `kind` of `Fit`. `Explainer.fit` describes the arguments."""
+    # Whatever can be refused is, before the long pass over the training set.
+    check_l2(l2)
     copied = plain_copy(model)
-    is_alpha = isinstance(copied, AlphaNet)
-    train_set = Checked(data, rgb=is_alpha and normalize is None)
-    net = explainable(copied, train_set, layer)
-    head, refit = net.classifier, is_alpha if refit is None else refit
-    if refit and head.out_features == 1:
+    is_alpha_net = isinstance(copied, AlphaNet)
+    takes_rgb = is_alpha_net and normalize is None
+    examples = Examples(train_set, None if takes_rgb else UNCHANGED)
+    net = explainable(copied, examples, layer)
+    head = net.classifier
+    classes = len(readout(head.out_features, head.weight))
+    if refit is None:
+        refit = is_alpha_net
+    if refit and classes != head.out_features:
         raise ValueError("a single logit cannot be refitted: use two classes, or pass refit=False")
-    names = class_names_of(class_names, data, max(2, head.out_features))
-    _check_memory(head, len(train_set))
-    some = train_set.some()
-    count_classes(train_set.labels(some), len(names))
-    colours = (
-        None if train_set.rgb else normalize_of(normalize, data, [x for x, _ in some.values()])
-    )
-
+    names = class_names_of(class_names, examples.classes, classes)
+    _check_memory(head, len(examples))
+    some = examples.some()
+    count_classes(examples.labels(some), classes)
+    images = [image for image, _ in some.values()]
+    if not takes_rgb:
+        examples.normalize = normalize_of(normalize, train_set, images)
     trained = not isinstance(net, AlphaNet) or net.last_layer_is_trained()
-    original, prints = _fold_shift(net), []
-    regions_of(net, some[0][0])  # refuses wrong terms before the long pass
-    descriptors = describe_all(
-        lambda images: net.descriptors(images.to(head.weight)),
-        train_set,
-        device=head.weight.device,
-        workers=workers,
-        progress=progress and "Describing training images",
-        seen=lambda _, sample: prints.append(fingerprint(*sample)),
-    )
-    if len(broken := (~descriptors.sum(1).isfinite()).nonzero()):
-        raise ValueError(f"the net gives NaN or infinity for training image {int(broken[0])}")
-    fingerprints = torch.stack(prints)
-    labels = fingerprints[:, 0].long()
-    count_classes(labels, len(names))
+    original = _fold_shift(net)
+    regions_of(net, images[0])  # refuses terms that do not add up
 
-    if trained and (is_alpha or not refit):
-        _warn_if_nearly_all_wrong(decided(F.linear(descriptors, *original)).cpu(), labels, names)
+    descriptors, fingerprints = _describe(net, examples, workers, progress)
+    labels = fingerprints[:, 0].long()
+    count_classes(labels, classes)
+    original_decisions = decided(F.linear(descriptors, *original))
+    if trained and (is_alpha_net or not refit):
+        _warn_if_nearly_all_wrong(original_decisions.cpu(), labels, names)
 
     if refit:
         dual = fit_dual(descriptors, labels, l2=l2, progress=progress)
-        beta, (weight, bias) = dual.beta, (dual.weight, dual.bias)
+        beta = dual.beta
+        explained = Layer(dual.weight, dual.bias)
     else:
-        (beta, dual), (weight, bias) = (
-            imitate(descriptors, labels, *original, l2, progress),
-            original,
-        )
-    head.weight.copy_(weight.to(head.weight.dtype))
-    head.bias.copy_(bias.to(head.bias.dtype))
-    alike = head(descriptors).argmax(1) == F.linear(descriptors, *original).argmax(1)
-    return {
-        "net": net,
-        "descriptors": descriptors,
-        "beta": beta,
-        "fingerprints": fingerprints,
-        "original_weight": original[0],
-        "original_bias": original[1],
-        "class_names": names,
-        "l2": dual.l2,
-        "converged": dual.converged,
-        "agreement": int(alike.sum()) / len(alike),
-        "original_trained": trained,
-        "refit_beta": None if refit else dual.beta,
-        "normalize": colours,
-    }
+        beta, dual = imitate(descriptors, labels, original.weight, original.bias, l2, progress)
+        explained = original
+    head.weight.copy_(explained.weight.to(head.weight.dtype))
+    head.bias.copy_(explained.bias.to(head.bias.dtype))
+    alike = decided(head(descriptors)) == original_decisions
+    return kind(
+        net=net,
+        examples=examples,
+        class_names=names,
+        descriptors=descriptors,
+        fingerprints=fingerprints,
+        beta=beta,
+        refit_beta=None if refit else dual.beta,
+        l2=dual.l2,
+        converged=dual.converged,
+        original_weight=original.weight,
+        original_bias=original.bias,
+        original_trained=trained,
+        agreement=int(alike.sum()) / len(alike),
+    )
+
+
+def explainable(copied: nn.Module, examples: Examples, layer: str | None) -> Model:
+    """A plain copy of a caller's model, as a `Model`."""
+    if isinstance(copied, AlphaNet):
+        if layer is not None:
+            raise ValueError("layer is for other models; an AlphaNet pools its backbone's map")
+        return copied
+    image, _ = examples[0]
+    like = next(copied.parameters(), torch.zeros(()))
+    return Classifier(copied.requires_grad_(False), image.to(like), layer).eval()
+
+
+def _describe(
+    net: Model, examples: Examples, workers: int | None, progress: bool
+) -> tuple[Tensor, Tensor]:
+    """The descriptors and the fingerprints, from one reading of each image."""
+    like = net.classifier.weight
+    fingerprints = []
+    descriptors = describe_all(
+        lambda images: net.descriptors(images.to(like)),
+        examples,
+        device=like.device,
+        workers=workers,
+        progress=progress and "Describing training images",
+        seen=lambda _, sample: fingerprints.append(fingerprint(*sample)),
+    )
+    broken = (~descriptors.sum(1).isfinite()).nonzero()
+    if len(broken):
+        raise ValueError(f"the net gives NaN or infinity for training image {int(broken[0])}")
+    return descriptors, torch.stack(fingerprints)
 
 
 def _warn_if_nearly_all_wrong(decisions: Tensor, labels: Tensor, names: list[str]) -> None:
     wrong = decisions != labels
-    if wrong.float().mean() < 1 - NEARLY_NONE:
+    if wrong.float().mean() < NEARLY_ALL:
         return
     label = int(labels[wrong].mode().values)
     decision = int(decisions[wrong & (labels == label)].mode().values)
@@ -125,31 +149,21 @@ def _warn_if_nearly_all_wrong(decisions: Tensor, labels: Tensor, names: list[str
 
 
 def _check_memory(head: nn.Linear, count: int) -> None:
-    size, weight = head.in_features, head.weight
-    descriptors = count * size * max(4, weight.itemsize)
-    solver = working_bytes(count, size) + 8 * 4 * weight.numel()  # and float64 copies of W
+    size = head.in_features
+    descriptors = count * size * max(4, head.weight.itemsize)
+    solver = working_bytes(count, size) + 8 * 4 * head.weight.numel()  # and float64 copies of W
     advice = "Build the net with a smaller dim, such as dim=8192, or fit on fewer images."
     what = f"Fitting {count:,} descriptors of {size:,} entries"
-    memory.require(descriptors + solver, weight.device, what, advice)
+    memory.require(descriptors + solver, head.weight.device, what, advice)
 
 
-def _fold_shift(net: Net) -> tuple[Tensor, Tensor]:
+def _fold_shift(net: Model) -> Layer:
     """Make a batch-norm head a pure scaling, and return the last layer that decides as before."""
-    weight, bias = net.classifier.weight.clone(), net.classifier.bias.clone()
+    weight = net.classifier.weight.clone()
+    bias = net.classifier.bias.clone()
     if isinstance(net, AlphaNet) and isinstance(net.norm, nn.BatchNorm1d):
         assert net.norm.running_mean is not None
         bias += weight @ net.norm(torch.zeros_like(weight[:1]))[0]
         net.norm.running_mean.zero_()
         net.norm.bias.zero_()
-    return weight, bias
-
-
-def head_of(net: Net) -> dict[str, Any]:
-    """The settings that change a net's function without showing in its `state_dict`."""
-    if isinstance(net, Classifier):
-        return {"layer": net.layer}
-    return {
-        "scales": list(net.scales),
-        "root_before_sketch": net.root_first,
-        "eps": [getattr(part, "eps", None) for part in (net.pool, net.norm)],
-    }
+    return Layer(weight, bias)

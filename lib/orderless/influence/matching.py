@@ -1,17 +1,23 @@
-"""The paper's view: pick a training image, then its strongest pair of regions."""
+"""The view of Simon et al.: pick a training image, then its strongest pair of regions."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from orderless.alpha.terms import pair_kernel
+from orderless.alpha.probe import tiles
+from orderless.influence.decision import Decision
 from orderless.influence.geometry import Box, Cells, Grids
-from orderless.influence.grouping import strongest_group
-from orderless.influence.model import Regions
-from orderless.influence.training_set import Example
 
-__all__ = ["Heatmaps", "Match", "pair_kernel", "strongest_match"]
+RADIUS = 0.15  # the paper's, in coordinates that run from 0 to 1 along each side
+
+
+class Group(NamedTuple):
+    total: float  # of γ over the group's pairs
+    pair: tuple[int, int]  # the strongest: a training location and a test location
+    train_box: Box  # around the group's locations, from 0 to 1
+    test_box: Box
 
 
 class Heatmaps(NamedTuple):
@@ -34,39 +40,91 @@ class Match:
     test_box: Box
     pair: tuple[int, int]  # the strongest entry of γ
     image: Tensor = field(repr=False)
-    grids: Grids = field(repr=False)
     totals: Heatmaps = field(repr=False)  # γ summed for each location of either image
-    cells: Cells | None = field(default=None, repr=False)
+    cells: Cells = field(repr=False)
 
 
-def strongest_match(
-    index: int,
-    example: Example,
-    test: Regions,
-    facts: list[float],
-    exact: bool,
-    inside: Tensor | None,
-) -> Match:
-    """`inside` weighs the test image's locations. `facts` are β, influence and share, on those."""
-    (train, image, label, _), (beta, influence, image_share) = example, facts
-    kernel = train.terms.kernel(test.terms) if exact else train.terms.raw_kernel(test.terms)
-    kernel = (kernel if inside is None else kernel.mul_(inside)).cpu()  # in place: it can be large
+def find_matches(decision: Decision) -> list[Match]:
+    """One for each of the `top` training images on the side in question."""
+    question = decision.question
+    if question.order == "removal":
+        ranking = decision.falls().cpu()
+    elif question.order == "influence":
+        ranking = decision.influence.cpu()
+    else:
+        ranking = decision.specific.cpu()
+    ranked = (question.sign * ranking).argsort(descending=True, stable=True)
+    support = (question.sign * decision.beta * decision.similarity).clamp(min=0).cpu()
+    chosen = ranked[support[ranked] > 0][: question.top].tolist()
+    return [_match(decision, index, float(support[index] / support.sum())) for index in chosen]
+
+
+def heatmaps_of(decision: Decision, match: Match) -> Heatmaps:
+    """Where a match's image has its influence: (H, W) for the training and the test image."""
+    return Heatmaps(
+        match.cells.spread(match.totals.train), decision.cells.spread(match.totals.test)
+    )
+
+
+def _match(decision: Decision, index: int, image_share: float) -> Match:
+    example = decision.fit.example(index)
+    train = example.regions
+    beta = float(decision.beta[index])
+    influence = beta * float(decision.similarity[index])
+    pairs = train.terms.kernel if decision.question.exact else train.terms.raw_kernel
+    kernel = pairs(decision.regions.terms).mul_(decision.inside).cpu()  # in place: it can be large
     # Eq. 4 has other units than the score, so it gives only proportions.
-    fractions = kernel.mul_(beta / influence if exact else 1 / (float(kernel.sum()) or 1))
-    group = strongest_group(fractions, train.cells.unit_boxes, test.cells.unit_boxes)
+    scale = beta / influence if decision.question.exact else 1 / (float(kernel.sum()) or 1)
+    fractions = kernel.mul_(scale)
+    group = strongest_group(fractions, train.cells.unit_boxes, decision.cells.unit_boxes)
     return Match(
         index=index,
-        label=label,
+        label=example.label,
         share=group.total * image_share,
         image_share=image_share,
         train_box=_in_pixels(group.train_box, train.cells),
-        test_box=_in_pixels(group.test_box, test.cells),
+        test_box=_in_pixels(group.test_box, decision.cells),
         pair=group.pair,
-        image=image,
-        grids=train.cells.grids,
+        image=example.image,
         totals=Heatmaps(influence * fractions.sum(1), influence * fractions.sum(0)),
         cells=train.cells,
     )
+
+
+def cell_boxes(grids: Grids, offset: float = 0.0) -> Tensor:
+    """(n, 4): each location's (x0, y0, x1, y1) from 0 to 1, by map (h, w) and then row-major.
+
+    These cells tile the image, shifted by `offset` cells. An explanation's `cells` are measured.
+    """
+    return Cells([tiles((1, 1), grid, offset) for grid in grids], (1, 1)).boxes
+
+
+def strongest_group(
+    gamma: Tensor, train_cells: Tensor, test_cells: Tensor, radius: float = RADIUS
+) -> Group:
+    """The largest entry of γ (n, ñ), with the pairs whose two ends both lie within `radius` of it.
+
+    >>> cells = cell_boxes([(1, 10)])
+    >>> strongest_group(torch.diag(torch.arange(10.0)), cells, cells)[:3]
+    (17.0, (9, 9), (0.8, 0.0, 1.0, 1.0))
+    """
+    if gamma.shape != (len(train_cells), len(test_cells)):
+        counts = f"{len(train_cells)} and {len(test_cells)}"
+        raise ValueError(f"gamma is {tuple(gamma.shape)}, but the images have {counts} locations")
+    i, j = divmod(int(gamma.argmax()), gamma.shape[1])
+    rows, columns = _near(train_cells, i, radius), _near(test_cells, j, radius)
+    total = float(gamma[rows][:, columns].sum())
+    return Group(total, (i, j), _around(train_cells[rows]), _around(test_cells[columns]))
+
+
+def _near(cells: Tensor, index: int, radius: float) -> Tensor:
+    centres = (cells[:, :2] + cells[:, 2:]) / 2
+    return (centres - centres[index]).norm(dim=1) <= radius + 1e-9
+
+
+def _around(cells: Tensor) -> Box:
+    x0, y0, x1, y1 = torch.cat([cells[:, :2].amin(0), cells[:, 2:].amax(0)]).clamp(0, 1).tolist()
+    return x0, y0, x1, y1
 
 
 def _in_pixels(box: Box, cells: Cells) -> Box:

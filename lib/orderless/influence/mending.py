@@ -5,7 +5,8 @@ paste the cue on other photos, and shrink the directions in which it moves their
 """
 
 from collections.abc import Sequence
-from typing import Any, Self
+from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +16,10 @@ from orderless.alpha.probe import Edges
 from orderless.alpha.terms import Terms
 from orderless.influence.cues import Cue
 from orderless.influence.describing import describe_all
-from orderless.influence.explanation import decided
+from orderless.influence.fit import Fit, SomeFit
+from orderless.influence.model import Model
+from orderless.influence.readout import decided
 from orderless.influence.solver.dual import fit_dual
-from orderless.influence.training_set import Checked
 
 # These were chosen on planted marks, in other bird classes than those that we report.
 PASTES = 192  # for each cue
@@ -30,7 +32,7 @@ class Blinded(nn.Module):
 
     directions: Tensor  # B (rank, size): orthogonal rows, of length at most 1
 
-    def __init__(self, net: Any, directions: Tensor, outputs: int) -> None:
+    def __init__(self, net: Model, directions: Tensor, outputs: int) -> None:
         super().__init__()
         self.net = net
         self.register_buffer("directions", directions)
@@ -48,10 +50,6 @@ class Blinded(nn.Module):
     def split(self, image: Tensor) -> tuple[Tensor, Terms, Sequence[Edges]]:
         descriptor, terms, edges = self.net.split(image)
         return blinded(descriptor, self.directions), _BlindedTerms(terms, self.directions), edges
-
-    @property
-    def cell_offset(self) -> float:
-        return self.net.cell_offset
 
 
 def blinded(z: Tensor, directions: Tensor) -> Tensor:
@@ -87,54 +85,50 @@ class _BlindedTerms(Terms):
         return self.terms.raw_kernel(other.terms)
 
 
-def unblinded(net: Any) -> Any:
+def unblinded(net: Model) -> Model:
     return unblinded(net.net) if isinstance(net, Blinded) else net
 
 
-def mended_fields(explainer: Any, cues: Sequence[Cue], train_set: Checked) -> dict[str, Any]:
-    """Those of an explainer that change. The backbone is shared with it."""
-    net, like, labels = explainer.net, explainer.descriptors, explainer.labels
-    if any(
-        each.index >= len(labels) or labels[each.index] != cue.label
-        for cue in cues
-        for each in cue.examples
-    ):
-        raise ValueError("that cue was found in another training set")
-    changes = [changes_by(cue, explainer, train_set) for cue in cues]
-    directions = directions_of(torch.cat(changes) * len(cues) ** 0.5, like)
-    descriptors, mended = (
-        blinded(like, directions),
-        Blinded(net, directions, len(explainer.class_names)),
-    )
-    dual = fit_dual(descriptors, labels)
-    mended.classifier.weight.copy_(dual.weight.to(like.dtype))
-    mended.classifier.bias.copy_(dual.bias.to(like.dtype))
-    alike = mended.classifier(descriptors).argmax(1) == decided(net.classifier(like))
-    return {
-        "net": mended,
-        "descriptors": descriptors,
-        "beta": dual.beta,
-        "refit_beta": None,
-        "l2": dual.l2,
-        "converged": dual.converged,
-        "agreement": int(alike.sum()) / len(alike),
+def mended(fit: SomeFit, cues: Sequence[Cue]) -> SomeFit:
+    """Blind to the cues, with its last layer refitted. The backbone is shared with `fit`."""
+    for cue in cues:
+        for example in cue.examples:
+            if example.index >= len(fit.labels) or fit.labels[example.index] != cue.label:
+                raise ValueError("that cue was found in another training set")
+    changes = torch.cat([changes_by(cue, fit) for cue in cues])
+    directions = directions_of(changes * len(cues) ** 0.5, fit.descriptors)
+    descriptors = blinded(fit.descriptors, directions)
+    net = Blinded(fit.net, directions, len(fit.class_names))
+    dual = fit_dual(descriptors, fit.labels)
+    net.classifier.weight.copy_(dual.weight.to(descriptors.dtype))
+    net.classifier.bias.copy_(dual.bias.to(descriptors.dtype))
+    alike = decided(net.classifier(descriptors)) == decided(fit.net.classifier(fit.descriptors))
+    return replace(
+        fit,
+        net=net,
+        descriptors=descriptors,
+        beta=dual.beta,
+        refit_beta=None,
+        l2=dual.l2,
+        converged=dual.converged,
+        agreement=int(alike.sum()) / len(alike),
         # The earlier layer reads other descriptors, so there is none to compare decisions with.
-        "original_weight": mended.classifier.weight.clone(),
-        "original_bias": mended.classifier.bias.clone(),
-        "original_trained": False,
-    }
+        original_weight=net.classifier.weight.clone(),
+        original_bias=net.classifier.bias.clone(),
+        original_trained=False,
+    )
 
 
-def changes_by(cue: Cue, explainer: Any, train_set: Checked) -> Tensor:
+def changes_by(cue: Cue, fit: Fit) -> Tensor:
     """(pastes, size): how the cue moves the descriptors of other classes' photos."""
-    chance, like = torch.Generator().manual_seed(0), explainer.descriptors
-    others = (explainer.labels != cue.label).nonzero().flatten()
+    chance, like = torch.Generator().manual_seed(0), fit.descriptors
+    others = (fit.labels != cue.label).nonzero().flatten()
     hosts = others[
         torch.randperm(max(PASTES, len(others)), generator=chance, device="cpu")[:PASTES]
         % len(others)
     ]
     shifts = 2 * torch.rand(PASTES, 2, generator=chance, device="cpu") - 1
-    sources = [(train_set[each.index][0], each.extent) for each in cue.examples]
+    sources = [(fit.examples[each.index][0], each.extent) for each in cue.examples]
 
     class Pasted:
         def __len__(self) -> int:
@@ -144,12 +138,9 @@ def changes_by(cue: Cue, explainer: Any, train_set: Checked) -> Tensor:
             source, boxes = sources[number % len(sources)]
             # Some stay in place, as a frame would. The rest land anywhere between the cells.
             shift = shifts[number] * (number // len(sources) % 4 > 0)
-            return _pasted(source, boxes, shift, train_set[int(hosts[number])][0]), 0
+            return _pasted(source, boxes, shift, fit.examples[int(hosts[number])][0]), 0
 
-    def describe(images: Tensor) -> Tensor:
-        return explainer.net.descriptors(images.to(like))
-
-    return describe_all(describe, Pasted(), device=like.device, workers=0) - like[hosts]
+    return describe_all(fit.descriptors_of, Pasted(), device=like.device, workers=0) - like[hosts]
 
 
 def _pasted(source: Tensor, boxes: Tensor, shift: Tensor, host: Tensor) -> Tensor:

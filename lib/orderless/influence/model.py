@@ -1,13 +1,12 @@
 """What a model must offer to be explained: where its locations lie, their terms, its last layer."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from orderless.alpha.locations import full_precision
 from orderless.alpha.probe import Edges
 from orderless.alpha.terms import Terms
 from orderless.influence.describing import blaming
@@ -15,7 +14,10 @@ from orderless.influence.geometry import Cells
 
 
 class Model(Protocol):
-    """Its logits are `classifier(descriptors(images))`."""
+    """An `nn.Module` whose logits are `classifier(descriptors(images))`.
+
+    `AlphaNet` is one. `classifier.wrapper.Classifier` makes one of a user's own model.
+    """
 
     @property
     def classifier(self) -> nn.Linear: ...
@@ -26,33 +28,37 @@ class Model(Protocol):
     def split(self, image: Tensor) -> tuple[Tensor, Terms, Sequence[Edges]]:
         """One image's descriptor, its checked terms, and each map's cells."""
 
+    # The rest comes with being a module.
+    training: bool
+
+    def __call__(self, images: Tensor, /) -> Tensor: ...
+
+    def modules(self) -> Iterator[nn.Module]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Any: ...
+
 
 class Regions(NamedTuple):
     """One image, as a model sees it."""
 
-    descriptor: Tensor
-    terms: Terms
-    cells: Cells
+    descriptor: Tensor  # (size,): the last layer's input
+    terms: Terms  # what each location adds to it
+    cells: Cells  # where each location lies
 
 
 def regions_of(model: Model, image: Tensor) -> Regions:
-    with blaming("an image", image):
+    """One pass through the backbone, for an image (3, H, W)."""
+    with blaming("an image", image), evaluating(model):
         descriptor, terms, edges = model.split(image.to(model.classifier.weight))
     return Regions(descriptor, terms, Cells(edges, image.shape[1:]))
 
 
 @contextmanager
-def working_on(device: torch.device) -> Iterator[None]:
-    """Free of a caller's autocast, and of a default device: bookkeeping belongs on the CPU."""
-    usual = torch.get_default_device().type == "cpu"
-    with full_precision(device), nullcontext() if usual else torch.device("cpu"):
-        yield
-
-
-@contextmanager
-def evaluating(net: nn.Module) -> Iterator[None]:
-    """In evaluation mode, whichever mode a caller has put the net in and gets back afterwards."""
-    training = [module for module in net.modules() if module.training]
+def evaluating(model: Model) -> Iterator[None]:
+    """In evaluation mode, whichever mode a caller has put the model in and gets back afterwards."""
+    training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
     try:
@@ -60,3 +66,15 @@ def evaluating(net: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """For public functions: free of a caller's autograd, autocast and default device."""
+    with torch.no_grad(), ExitStack() as settings:
+        for device in (torch.device("cpu"), torch.accelerator.current_accelerator()):
+            if device is not None and torch.is_autocast_enabled(device.type):
+                settings.enter_context(torch.autocast(device.type, enabled=False))
+        if torch.get_default_device().type != "cpu":  # bookkeeping belongs on the CPU
+            settings.enter_context(torch.device("cpu"))
+        yield

@@ -5,10 +5,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from orderless.alpha import AlphaNet
 from orderless.alpha.locations import full_precision
-from orderless.influence.model import regions_of
-from orderless.influence.training_set import checked_image
+from orderless.influence.datasets.examples import checked_image
+from orderless.influence.model import Model, regions_of
 
 
 class Parts:
@@ -20,7 +19,7 @@ class Parts:
     """
 
     @torch.no_grad()
-    def __init__(self, net: AlphaNet, image: Tensor, masks: Tensor) -> None:
+    def __init__(self, net: Model, image: Tensor, masks: Tensor) -> None:
         pixels = checked_image(image)
         _check_masks(masks, image)
         if net.training:
@@ -48,6 +47,7 @@ def part_matrix(test: Parts, train: Parts, *, exact: bool = True) -> Tensor:
     If both sets of masks cover their image once, it sums to the descriptors' inner product; times a
     training image's β, that is its influence. `exact=False` gives the kernel of the paper's Eq. 5.
 
+    >>> from orderless import AlphaNet
     >>> net = AlphaNet(torch.nn.Conv2d(3, 8, 4, stride=4), 8, num_classes=2).eval()
     >>> left = (torch.arange(32) < 10).expand(32, 32)
     >>> a, b = (Parts(net, torch.rand(3, 32, 32), torch.stack([left, ~left])) for _ in range(2))

@@ -4,20 +4,20 @@ The paper picks training images first, and then a pair of regions in each. Reaso
 test image's evidence, which is γ summed over the whole training set.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from orderless.influence.decision import Decision
 from orderless.influence.geometry import Box
-from orderless.influence.model import Regions
 from orderless.influence.peaks import LEVEL, Peak, peaks
-from orderless.influence.training_set import Example
 
-MOST_REASONS, MOST_MATCHES = 3, 3
+MOST_REASONS = 3
+MOST_MATCHES = 3  # of each reason
 SHORTLIST = 6  # training images searched for each reason; each costs a pass through the backbone
 FAINTEST = 0.08  # of the image's strongest evidence on either side; a lower peak is no reason
 
@@ -47,31 +47,41 @@ class Reason:
     weights: Tensor = field(repr=False)  # (n,): how far each location belongs to it
 
 
-class Memory(NamedTuple):
-    """What reasons need of a training set."""
+class Account(NamedTuple):
+    """A decision with its reasons, as the pictures and the words show it."""
 
-    descriptors: Tensor  # (N, size)
-    mean: Tensor  # of those
-    beta: Tensor  # (N,), for the score in question
-    eligible: Tensor  # (N,), true for the images on the side in question
-    example: Callable[[int], Example]
+    decision: Decision
+    reasons: list[Reason]
+    unfamiliar: bool
+
+    @property
+    def rest(self) -> float:
+        return rest_of(self.decision, self.reasons)
 
 
-@torch.no_grad()
-def find_reasons(
-    test: Regions, evidence: Tensor, inside: Tensor, sign: int, memory: Memory
-) -> list[Reason]:
-    """`inside` (n,) weighs the locations, and `sign` is -1 for the evidence against."""
-    values, floor = (sign * evidence * inside).cpu(), FAINTEST * float(evidence.abs().max())
-    found = islice(peaks(values, test.cells, floor), MOST_REASONS + 2)
+def find_reasons(decision: Decision) -> list[Reason]:
+    """The strongest first."""
+    evidence = decision.evidence
+    values = (decision.question.sign * evidence * decision.inside).cpu()
+    floor = FAINTEST * float(evidence.abs().max())
+    found = islice(peaks(values, decision.cells, floor), MOST_REASONS + 2)
     strongest = sorted(found, key=lambda peak: -float(values[peak.core].sum()))[:MOST_REASONS]
+
     reasons = []
     for peak, members in zip(strongest, _widened(strongest, values), strict=True):
-        core, weights = peak.core.to(inside) * inside, members.to(inside) * inside
-        sharp, region = test.terms.sums(torch.stack([core, weights]))
-        matches = _precedents(sharp, region, memory)
-        reasons.append(Reason(peak.box, float(weights @ evidence), matches, weights))
+        weights = torch.stack([peak.core, members]).to(evidence) * decision.inside
+        core, region = decision.regions.terms.sums(weights)
+        matches = _precedents(decision, core, region)
+        reasons.append(Reason(peak.box, float(weights[1] @ evidence), matches, weights[1]))
     return reasons
+
+
+def rest_of(decision: Decision, reasons: list[Reason]) -> float:
+    """What all but the reasons and the bias add to the score."""
+    outside = torch.ones_like(decision.evidence)
+    for reason in reasons:
+        outside = outside - reason.weights
+    return float(outside.cpu().double() @ decision.evidence.cpu().double()) + decision.unlocated
 
 
 def _widened(ranked: list[Peak], values: Tensor) -> list[Tensor]:
@@ -83,21 +93,38 @@ def _widened(ranked: list[Peak], values: Tensor) -> list[Tensor]:
     return [peak.core for peak in ranked]
 
 
-def _precedents(core: Tensor, region: Tensor, memory: Memory) -> list[Precedent]:
-    """Shortlist by descriptor, then rank by each image's best-matching location."""
+def _precedents(decision: Decision, core: Tensor, region: Tensor) -> list[Precedent]:
+    """Shortlist training images by descriptor, then rank them by their most similar location."""
+    fit = decision.fit
     # Without what all images share, or any strong feature would look like the region.
-    common = torch.nn.functional.normalize(memory.mean, dim=0)
+    common = F.normalize(fit.mean_descriptor, dim=0)
     specific = core - common * (common @ core)
     query = specific if specific.norm() > 1e-3 * core.norm() else core
-    likeness = (memory.descriptors @ query).masked_fill(~memory.eligible, -torch.inf)
-    ranked = []
-    for index in likeness.topk(min(SHORTLIST, int(memory.eligible.sum()))).indices.tolist():
-        train, image, label, name = memory.example(index)
-        alike = train.terms.projections(query)
-        if peak := next(peaks(alike, train.cells), None):
+
+    eligible = _teachers(decision).to(query.device)
+    similarity = (fit.descriptors @ query).masked_fill(~eligible, -torch.inf)
+    shortlist = similarity.topk(min(SHORTLIST, int(eligible.sum()))).indices
+    closeness = {}
+    for index in shortlist.tolist():
+        train, image, label, name = fit.recent_example(index)
+        by_location = train.terms.projections(query)
+        peak = next(peaks(by_location, train.cells), None)
+        if peak is not None:
             shared = train.terms.projections(region).cpu()[peak.core].sum()
-            amount = float(memory.beta[index]) * float(shared)
-            ranked.append(
-                (float(alike.max()), Precedent(index, label, peak.box, amount, name, image))
-            )
-    return [precedent for _, precedent in sorted(ranked, key=lambda r: -r[0])[:MOST_MATCHES]]
+            amount = float(decision.beta[index]) * float(shared)
+            precedent = Precedent(index, label, peak.box, amount, name, image)
+            closeness[precedent] = float(by_location.max())
+    return sorted(closeness, key=lambda precedent: -closeness[precedent])[:MOST_MATCHES]
+
+
+def _teachers(decision: Decision) -> Tensor:
+    """(N,): whether each training image speaks for the side in question, and is of its class."""
+    question = decision.question
+    labels = decision.fit.labels.to(decision.beta.device)
+    if not question.against:
+        of_class = labels == decision.target
+    elif question.versus is None:
+        of_class = labels != decision.target
+    else:
+        of_class = labels == question.versus
+    return of_class & (question.sign * decision.beta > 0)

@@ -1,5 +1,7 @@
 """What leaving out one training example would do, by one Newton step from the optimum."""
 
+from functools import lru_cache, partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -86,7 +88,8 @@ class LeaveOneOutByClass:
         for block in centred_columns(descriptors, self.mean):
             self.kernel.addmm_(block, block.T, alpha=1 / self.penalty)
         self.bias_variance = FREE_BIAS * max(1, float(self.kernel.diagonal().mean()))
-        self._responses: memory.Recent[tuple[Tensor, Tensor]] = memory.Recent(KEPT_CLASSES)
+        response = partial(_response, self.kernel, self.residuals, self.bias_variance)
+        self._response = lru_cache(KEPT_CLASSES)(response)
 
     def falls(self, descriptor: Tensor, contrast: Tensor) -> Tensor:
         """(N,): how far `contrast @ logits` falls for a descriptor (M,), without each example."""
@@ -94,17 +97,20 @@ class LeaveOneOutByClass:
         similarity = (self.descriptors @ centred - self.mean @ centred) / self.penalty
         falls = torch.zeros_like(self.residuals[:, 0])
         for label in contrast.nonzero().flatten().tolist():
-            matrix, through_bias = self._responses.get(label, self._response)
+            matrix, through_bias = self._response(label)
             falls += float(contrast[label]) * (matrix @ similarity + through_bias)
         return falls
 
-    def _response(self, label: int) -> tuple[Tensor, Tensor]:
-        """With D = diag(p (1 - p)) and B = I + √D K √D, falls are r (B⁻¹ √D k) / (√D B⁻¹ᵢᵢ)."""
-        residuals = self.residuals[:, label]
-        root = (residuals.abs() * (1 - residuals.abs())).clamp(min=1e-14).sqrt()
-        matrix = self.kernel.to(torch.float64, copy=True).add_(self.bias_variance)
-        matrix.mul_(root).mul_(root[:, None]).diagonal().add_(1)
-        matrix = torch.linalg.cholesky(matrix)
-        matrix = torch.cholesky_inverse(matrix)
-        matrix.mul_((residuals / root / matrix.diagonal())[:, None]).mul_(root)
-        return matrix.to(self.kernel.dtype), self.bias_variance * matrix.sum(1)
+
+def _response(
+    kernel: Tensor, all_residuals: Tensor, bias_variance: float, label: int
+) -> tuple[Tensor, Tensor]:
+    """With D = diag(p (1 - p)) and B = I + √D K √D, falls are r (B⁻¹ √D k) / (√D B⁻¹ᵢᵢ)."""
+    residuals = all_residuals[:, label]
+    root = (residuals.abs() * (1 - residuals.abs())).clamp(min=1e-14).sqrt()
+    matrix = kernel.to(torch.float64, copy=True).add_(bias_variance)
+    matrix.mul_(root).mul_(root[:, None]).diagonal().add_(1)
+    matrix = torch.linalg.cholesky(matrix)
+    matrix = torch.cholesky_inverse(matrix)
+    matrix.mul_((residuals / root / matrix.diagonal())[:, None]).mul_(root)
+    return matrix.to(kernel.dtype), bias_variance * matrix.sum(1)

@@ -1,1 +1,1 @@
-"""Pictures and the widget. They import results, and are loaded only to draw."""
+"""Pictures, words and HTML for what `influence` finds. They compute nothing."""

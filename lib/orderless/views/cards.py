@@ -1,83 +1,88 @@
 """Photos with captions, as HTML: a browser can write any script, and names can be copied."""
 
 import base64
-import html
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
+from jinja2 import Environment, FileSystemLoader
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from orderless.influence.cues import Cues
-from orderless.influence.explanation import Explanation
+from orderless.influence.cues import Cue
+from orderless.influence.reasons import Account
 from orderless.views import wording
 from orderless.views.canvas import COLOURS, Picture, cropped
 from orderless.views.reasons import draw_photo
 
-CROP, PHOTO = 96, 360  # pixels on the screen
+CROP = 96  # pixels on the screen
+PHOTO = 360
+CUE_CROPS = 7
+TEMPLATES = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True)
+MACROS: Any = TEMPLATES.get_template("cards.html.j2").module
 
 
 def card(
     pixels: Tensor, caption: str, name: str = "", *, colour: str = "#ccc", side: int = CROP
 ) -> str:
     """`name` is a file's, and breaks only between its words."""
-    to_pil_image(pixels.float().clamp(0, 1)).save(file := io.BytesIO(), "jpeg", quality=90)
-    frame = f"width: {side}px; height: {side}px; object-fit: contain; border: 3px solid {colour}"
-    words = "<wbr>".join(map(html.escape, wording.words_of(name)))
-    lines = [
-        _image(file.getvalue(), "jpeg", frame),
-        html.escape(caption).replace("\n", "<br>"),
-        f"<small>{words}</small>",
-    ]
-    look = f"flex: 0 0 {side + 12}px; min-width: min-content; line-height: 1.25; font-size: 12px"
-    return f"<div style='{look}'>{'<br>'.join(line for line in lines if line)}</div>"
+    jpeg = io.BytesIO()
+    to_pil_image(pixels.float().clamp(0, 1)).save(jpeg, "jpeg", quality=90)
+    return MACROS.card(_encoded(jpeg.getvalue()), caption, wording.words_of(name), colour, side)
 
 
 def row(cards: Iterable[str], title: str = "") -> str:
-    heading = f"<p style='margin: 14px 0 4px'><b>{html.escape(title)}</b></p>" * bool(title)
-    flex = "display: flex; flex-wrap: wrap; gap: 6px; margin-bottom: 6px"
-    plain = "tex2jax_ignore mathjax_ignore"  # `$` stays `$`
-    return f"<div class='{plain}'>{heading}<div style='{flex}'>{''.join(cards)}</div></div>"
+    return MACROS.row(cards, title)
 
 
-def reason_row(e: Explanation, number: int) -> str:
-    reason, colour = e.reasons[number], COLOURS[number]
-    own = card(
-        cropped(e.image, reason.box),
-        f"{number + 1}: {wording.share(e, reason.amount)}",
-        colour=colour,
-    )
-    alike = f"<div style='font-size: 22px; line-height: {CROP}px'>≈</div>" * bool(reason.matches)
-    matches = [
-        card(cropped(m.image, m.train_box), e.class_names[m.label], m.name, colour=colour)
-        for m in reason.matches
-    ]
-    return row([own, alike, *matches])
+def reason_row(account: Account, number: int) -> str:
+    """A region of the photo, beside the training regions like it."""
+    decision = account.decision
+    reason = account.reasons[number]
+    colour = COLOURS[number]
+    caption = f"{number + 1}: {wording.share(decision, reason.amount)}"
+    region = card(cropped(decision.image, reason.box), caption, colour=colour)
+    matches = []
+    for match in reason.matches:
+        pixels = cropped(match.image, match.train_box)
+        matches.append(card(pixels, decision.class_names[match.label], match.name, colour=colour))
+    return MACROS.reason(region, matches, CROP)
 
 
-def marked_photo(e: Explanation) -> tuple[bytes, list[int]]:
+def marked_photo(account: Account) -> tuple[bytes, list[int]]:
     """A PNG with the evidence and the reasons on it, and its width and height."""
-    sides = [max(1, round(PHOTO * side / max(e.image.shape[1:]))) for side in e.image.shape[:0:-1]]
+    _, height, width = account.decision.image.shape
+    sides = [max(1, round(PHOTO * side / max(width, height))) for side in (width, height)]
     picture = Picture((sides[0] / 100, sides[1] / 100), dpi=100)
-    draw_photo(picture.add_axes((0, 0, 1, 1)), e)
+    draw_photo(picture.add_axes((0, 0, 1, 1)), account)
     return picture._repr_png_(), sides
 
 
-def explanation(e: Explanation, name: str, label: int) -> str:
-    photo = f"<div>{_image(marked_photo(e)[0], 'png', '')}</div>"
-    rows = "".join(reason_row(e, number) for number in range(len(e.reasons)))
-    sentences = [*([] if e.reasons else [wording.no_reason(e)]), *wording.account(e)]
-    account = f"<div style='flex: 0 0 100%'>{html.escape(' '.join(sentences))}</div>"
-    return row([photo, f"<div>{rows}</div>", account], f"{name}. {wording.decision(e, label)}")
+def explanation(account: Account, name: str, label: int) -> str:
+    """The marked photo of the file `name`, with a row for each reason."""
+    png, _ = marked_photo(account)
+    reasons = [reason_row(account, number) for number in range(len(account.reasons))]
+    sentences = wording.sums(account)
+    if not account.reasons:
+        sentences.insert(0, wording.no_reason(account.decision))
+    title = f"{name}. {wording.verdict(account, label)}"
+    return MACROS.explanation(title, _encoded(png), reasons, sentences)
 
 
-def cue_row(cues: Cues, number: int, remark: str = "") -> str:
-    cue = cues[number]
-    facts = f"{cue.share:.0%} of its evidence, in {cue.coverage:.0%} of its photos"
-    title = f"Cue {number}, for {cues.class_names[cue.label]}: {facts}{remark}"
-    return row([card(each.crop / 255, "", each.name) for each in cue.examples[:7]], title)
+def status(account: Account, label: int | None, hint: str) -> str:
+    """An explanation in words alone, with a `hint` as its last line."""
+    verdict = wording.verdict(account, label)
+    if not account.reasons:
+        verdict += f" {wording.no_reason(account.decision)}"
+    return MACROS.status(wording.title(account.decision), [verdict, *wording.sums(account), hint])
 
 
-def _image(content: bytes, kind: str, style: str) -> str:
-    source = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-    return f"<img alt='photo' src='{source}' style='{style}'>"
+def cue_row(cue: Cue, number: int, class_names: Sequence[str], remark: str = "") -> str:
+    facts = ", ".join(wording.cue_facts(cue))
+    title = f"Cue {number}, for {class_names[cue.label]}: {facts}{remark}"
+    return row([card(each.crop / 255, "", each.name) for each in cue.examples[:CUE_CROPS]], title)
+
+
+def _encoded(content: bytes) -> str:
+    return base64.b64encode(content).decode()

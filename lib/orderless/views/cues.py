@@ -1,26 +1,26 @@
 """Draw cues: a row of training crops for each."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from orderless.influence.cues import Cues
+from orderless.influence.cues import Cue
 from orderless.views import wording
 from orderless.views.canvas import AS_TYPED, Picture, show_photo
 
-CROPS, ROW_INCHES = 7, 1.25
+CROPS = 7
+ROW_INCHES = 1.25
+TITLE = "The ranking only suggests a shortcut: look, and decide."
 
 
-def draw(cues: Cues, count: int, figure: Any) -> Figure:
-    rows = max(1, len(shown := cues[:count]))
+def draw(cues: Sequence[Cue], class_names: Sequence[str], figure: Any) -> Picture:
+    rows = max(1, len(cues))
     if figure is None:
         figure = Picture((10.4, ROW_INCHES * rows + 0.4), layout="constrained")
-    title = "The ranking only suggests a shortcut: look, and decide." if shown else repr(cues)
-    figure.suptitle(title, fontsize=10)
+    figure.suptitle(TITLE if cues else wording.NO_CUE, fontsize=10)
     grid = figure.add_gridspec(rows, CROPS + 2)
-    for number, cue in enumerate(shown):
-        name = wording.wrapped(f"{number}. {cues.class_names[cue.label]}", 26)
-        facts = f"{cue.share:.0%} of its evidence\nin {cue.coverage:.0%} of its photos"
+    for number, cue in enumerate(cues):
+        name = wording.wrapped(f"{number}. {class_names[cue.label]}", 26)
+        facts = "\n".join(wording.cue_facts(cue))
         caption = figure.add_subplot(grid[number, :2])
         caption.text(0, 0.55, name, va="bottom", weight="bold", size=9, in_layout=False, **AS_TYPED)
         caption.text(0, 0.5, facts, va="top", size=9, in_layout=False)

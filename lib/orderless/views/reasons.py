@@ -3,67 +3,75 @@
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from orderless.influence.explanation import Explanation
+from orderless.influence.decision import Decision
 from orderless.influence.geometry import Box
+from orderless.influence.reasons import Account, Reason
 from orderless.views import wording
 from orderless.views.canvas import AS_TYPED, COLOURS, Picture, cropped, outlined, show_photo
 
-SIZE = WIDTH, HEIGHT = 10.4, 6.3  # in inches; a subfigure should have the same proportions
-CROP, COLUMN, ROW = 1.1, 1.42, 1.62
-TOP, PHOTO, FIRST_CROP, FIRST_MATCH = 1.0, 4.3, 4.65, 6.25
-KEY = "Red raises the score, and blue lowers it."
+# In inches. A subfigure should have the same proportions.
+WIDTH, HEIGHT = 10.4, 6.3
+TOP = 1.0  # of the photo and of the first row
+PHOTO, CROP = 4.3, 1.1  # their sides
+COLUMN, ROW = 1.42, 1.62  # from one crop to the next
+FIRST_CROP, FIRST_MATCH = 4.65, 6.25  # their left edges
 
 
-def draw(e: Explanation, figure: Any, label: int | None) -> Figure:
-    page = _Page(figure if figure is not None else Picture(SIZE))
-    page.text(WIDTH / 2, 0.08, [e.title], 13, WIDTH - 0.3, weight="bold")
-    page.text(WIDTH / 2, 0.38, [wording.decision(e, label)], 10.5, WIDTH - 0.3)
+def draw(account: Account, figure: Any, label: int | None) -> Picture:
+    decision = account.decision
+    page = _Page(Picture((WIDTH, HEIGHT)) if figure is None else figure)
+    page.text(WIDTH / 2, 0.08, [wording.title(decision)], 13, WIDTH - 0.3, weight="bold")
+    page.text(WIDTH / 2, 0.38, [wording.verdict(account, label)], 10.5, WIDTH - 0.3)
+
     photo = page.axes(0.1, TOP, PHOTO, PHOTO)
-    draw_photo(photo, e)
+    draw_photo(photo, account)
     photo.set_anchor("N")
-    page.text(0.1 + PHOTO / 2, TOP - 0.2, [KEY], 8.5, PHOTO, color="0.3")
-    if e.reasons:
-        page.text(FIRST_CROP + CROP / 2, TOP - 0.2, ["This region"], 8.5, COLUMN, color="0.3")
-        middle = FIRST_MATCH + COLUMN + CROP / 2
-        page.text(
-            middle, TOP - 0.2, ["looks like these, from the training set"], 8.5, 4, color="0.3"
-        )
-    else:
-        page.text(7.4, 2.6, wording.wrapped(wording.no_reason(e), 50).splitlines(), 11, 5.5)
+    page.heading(0.1 + PHOTO / 2, wording.KEY, PHOTO)
 
-    for row, (reason, colour) in enumerate(zip(e.reasons, COLOURS, strict=False)):
-        top, below = TOP + row * ROW, TOP + row * ROW + CROP + 0.05
-        crop = page.crop(FIRST_CROP, top, cropped(e.image, reason.box), colour)
-        _badge(crop, row + 1, (0, 0), colour)
-        amount = [wording.share(e, reason.amount)]
-        page.text(FIRST_CROP + CROP / 2, below, amount, 9.5, COLUMN, weight="bold")
-        page.text(
-            (FIRST_CROP + CROP + FIRST_MATCH) / 2, top + 0.4, ["≈" * bool(reason.matches)], 18, 1
-        )
-        for column, match in enumerate(reason.matches):
-            left = FIRST_MATCH + column * COLUMN
-            page.crop(left, top, cropped(match.image, match.train_box), colour)
-            page.text(left + CROP / 2, below, [e.class_names[match.label]], 8, COLUMN - 0.06)
-            name = wording.broken(match.name, max(24, len(match.name) // 2))
-            page.text(left + CROP / 2, below + 0.14, name, 6.5, COLUMN - 0.06, color="0.3")
-    account = wording.wrapped(" ".join(wording.account(e)), 145).splitlines()
-    page.text(WIDTH / 2, HEIGHT - 0.44, account, min(9, 22 / len(account)), WIDTH - 0.2)
+    if account.reasons:
+        page.heading(FIRST_CROP + CROP / 2, "This region", COLUMN)
+        page.heading(FIRST_MATCH + COLUMN + CROP / 2, "looks like these, from the training set", 4)
+    else:
+        page.text(7.4, 2.6, wording.wrapped(wording.no_reason(decision), 50).splitlines(), 11, 5.5)
+    for row, reason in enumerate(account.reasons):
+        _draw_reason(page, decision, reason, row)
+
+    lines = wording.wrapped(" ".join(wording.sums(account)), 145).splitlines()
+    page.text(WIDTH / 2, HEIGHT - 0.44, lines, min(9, 22 / len(lines)), WIDTH - 0.2)
     return page.figure
 
 
-def draw_photo(axes: Axes, e: Explanation) -> None:
+def draw_photo(axes: Axes, account: Account) -> None:
     """With its evidence map, its numbered reasons and any chosen region."""
-    heat = None if e.cells is None else e.cells.spread(e.evidence)
-    show_photo(axes, e.image, heat, 2 * max(map(max, e.grids)))
-    if e.region is not None:
-        _frame(axes, e.region, "white", "--")
-    for number, (reason, colour) in enumerate(zip(e.reasons, COLOURS, strict=False), 1):
-        _frame(axes, reason.box, colour, "-")
-        _badge(axes, number, reason.box[:2], colour)
+    decision = account.decision
+    most_cells = max(max(grid) for grid in decision.cells.grids)
+    show_photo(axes, decision.image, decision.cells.spread(decision.evidence), 2 * most_cells)
+    if decision.question.region is not None:
+        _frame(axes, decision.question.region, "white", "--")
+    for row, reason in enumerate(account.reasons):
+        _frame(axes, reason.box, COLOURS[row], "-")
+        _badge(axes, row + 1, reason.box[:2], COLOURS[row])
+
+
+def _draw_reason(page: "_Page", decision: Decision, reason: Reason, row: int) -> None:
+    colour = COLOURS[row]
+    top = TOP + row * ROW
+    below = top + CROP + 0.05
+    crop = page.crop(FIRST_CROP, top, cropped(decision.image, reason.box), colour)
+    _badge(crop, row + 1, (0, 0), colour)
+    amount = wording.share(decision, reason.amount)
+    page.text(FIRST_CROP + CROP / 2, below, [amount], 9.5, COLUMN, weight="bold")
+    if reason.matches:
+        page.text((FIRST_CROP + CROP + FIRST_MATCH) / 2, top + 0.4, ["≈"], 18, 1)
+    for column, match in enumerate(reason.matches):
+        left = FIRST_MATCH + column * COLUMN
+        page.crop(left, top, cropped(match.image, match.train_box), colour)
+        page.text(left + CROP / 2, below, [decision.class_names[match.label]], 8, COLUMN - 0.06)
+        name = wording.broken(match.name, max(24, len(match.name) // 2))
+        page.text(left + CROP / 2, below + 0.14, name, 6.5, COLUMN - 0.06, color="0.3")
 
 
 def _frame(axes: Axes, box: Box, colour: str, dashes: str) -> None:
@@ -78,10 +86,11 @@ def _badge(axes: Axes, number: int, corner: Any, colour: str) -> None:
 
 
 class _Page:
-    """Places things by inches from the top left of a figure of `SIZE`."""
+    """Places things by inches from the top left of a figure of `WIDTH` by `HEIGHT`."""
 
     def __init__(self, figure: Any) -> None:
-        self.figure, inches = figure, figure.bbox.size / figure.dpi
+        self.figure = figure
+        inches = figure.bbox.size / figure.dpi
         self.zoom = min(inches[0] / WIDTH, inches[1] / HEIGHT)
 
     def axes(self, left: float, top: float, width: float, height: float) -> Axes:
@@ -89,10 +98,14 @@ class _Page:
         return self.figure.add_axes((left / WIDTH, bottom, width / WIDTH, height / HEIGHT))
 
     def crop(self, left: float, top: float, pixels: Tensor, colour: str) -> Axes:
-        show_photo(axes := self.axes(left, top, CROP, CROP), pixels)
+        axes = self.axes(left, top, CROP, CROP)
+        show_photo(axes, pixels)
         frame = Rectangle((0, 0), 1, 1, fill=False, color=colour, linewidth=2, clip_on=False)
         axes.add_patch(frame).set_transform(axes.transAxes)
         return axes
+
+    def heading(self, middle: float, words: str, room: float) -> None:
+        self.text(middle, TOP - 0.2, [words], 8.5, room, color="0.3")
 
     def text(
         self, middle: float, top: float, lines: list[str], size: float, room: float, **look: Any

@@ -1,70 +1,128 @@
-"""An explanation in plain words, for the picture, the printed form and the widget alike."""
+"""A decision in plain words, for the picture, the printed form and the widget alike."""
 
 import re
 import textwrap
+from collections.abc import Sequence
 
-from orderless.influence.explanation import Explanation
+from orderless.influence.cues import Cue
+from orderless.influence.decision import Decision, Question
+from orderless.influence.reasons import Account
 
-
-def decision(e: Explanation, label: int | None = None) -> str:
-    predicted = f"Predicted: {e.class_names[e.prediction]} ({e.probability:.0%})."
-    predicted += " Caution: it is unlike any training photo." * e.unfamiliar
-    if label is None:
-        return predicted
-    right = label == e.prediction
-    return (
-        f"{predicted} {'That is right' if right else f'The true class is {e.class_names[label]}'}."
-    )
+KEY = "Red raises the score, and blue lowers it."
+NO_CUE = "No cue recurs in enough photos of a class."
 
 
-def effect(amount: float) -> str:
-    if abs(amount) < 0.005:
-        return "adds nothing"
-    return f"{'adds' if amount > 0 else 'takes away'} {_number(abs(amount))}"
+def side(question: Question) -> str:
+    return "against" if question.against else "for"
 
 
-def share(e: Explanation, amount: float) -> str:
+def title(decision: Decision) -> str:
+    """Such as "Evidence for gull rather than tern"."""
+    question = decision.question
+    words = ["Evidence"]
+    if question.region is not None:
+        words.append("in the region")
+    words += [side(question), decision.class_names[decision.target]]
+    if question.versus is not None:
+        words += ["rather than", decision.class_names[question.versus]]
+    return " ".join(words)
+
+
+def note(decision: Decision) -> str | None:
+    """A caution, if this is not the decision that the original net would have made."""
+    if decision.original == decision.prediction:
+        return None
+    original = decision.class_names[decision.original]
+    refitted = decision.class_names[decision.prediction]
+    return f"The original last layer decides {original}; the refitted one decides {refitted}."
+
+
+def verdict(account: Account, label: int | None = None) -> str:
+    """The prediction, and whether it is the true class `label`."""
+    decision = account.decision
+    names = decision.class_names
+    sentences = [f"Predicted: {names[decision.prediction]} ({decision.probability:.0%})."]
+    if account.unfamiliar:
+        sentences.append("Caution: it is unlike any training photo.")
+    if label == decision.prediction:
+        sentences.append("That is right.")
+    elif label is not None:
+        sentences.append(f"The true class is {names[label]}.")
+    return " ".join(sentences)
+
+
+def share(decision: Decision, amount: float) -> str:
     """Such as "adds 5.2 of 8.1", where the amount is a part of the score."""
-    return effect(amount) + (f" of {_number(e.score)}" if 0 < amount <= e.score else "")
+    if 0 < amount <= decision.score:
+        return f"{_effect(amount)} of {_number(decision.score)}"
+    return _effect(amount)
 
 
-def account(e: Explanation) -> list[str]:
+def sums(account: Account) -> list[str]:
     """Sentences that add up to the score."""
-    name = e.class_names[e.target]
-    whose = f"The score for {name}"
-    if e.versus is not None:
-        whose = f"The lead of {name} over {e.class_names[e.versus]}"
-    together = effect(sum(each.amount for each in e.reasons))
-    numbered = ["region 1", "regions 1 and 2", "regions 1 to 3"][len(e.reasons) - 1]
-    verb = together if len(e.reasons) == 1 else together.replace("s ", " ", 1)
-    parts = [f"{numbered} {verb}"] if e.reasons else []
-    photo = "the rest of the photo" if parts else "the photo"
-    parts.append(f"{photo} {effect(e.rest - e.unlocated)}")
-    if e.unlocated:
-        parts.append(f"what has no location {effect(e.unlocated)}")
-    total = f"{whose} is {_number(e.score)}: {', '.join(parts)}, and the bias {effect(e.bias)}."
-    left = f"The training images account for all but {_number(abs(e.leftover))} of it."
-    return [total, *([left] if e.leftover else []), *([e.note] if e.note else [])]
+    decision = account.decision
+    name = decision.class_names[decision.target]
+    score = f"The score for {name}"
+    if decision.question.versus is not None:
+        score = f"The lead of {name} over {decision.class_names[decision.question.versus]}"
+
+    elsewhere = _effect(account.rest - decision.unlocated)
+    parts = [f"the photo {elsewhere}"]
+    if account.reasons:
+        count = len(account.reasons)
+        regions = ["region 1", "regions 1 and 2", "regions 1 to 3"][count - 1]
+        together = _effect(sum(reason.amount for reason in account.reasons), plural=count > 1)
+        parts = [f"{regions} {together}", f"the rest of the photo {elsewhere}"]
+    if decision.unlocated:
+        parts.append(f"what has no location {_effect(decision.unlocated)}")
+    parts.append(f"and the bias {_effect(decision.bias)}")
+
+    sentences = [f"{score} is {_number(decision.score)}: {', '.join(parts)}."]
+    if decision.leftover:
+        leftover = _number(abs(decision.leftover))
+        sentences.append(f"The training images account for all but {leftover} of it.")
+    if caution := note(decision):
+        sentences.append(caution)
+    return sentences
 
 
-def no_reason(e: Explanation) -> str:
-    side = "against" if e.against else "for"
-    if e.region is not None and e.cells is not None:
-        amount = float(e.cells.inside(e.region).to(e.evidence) @ e.evidence)
-        if abs(amount) < 0.02 * float(e.evidence.abs().sum()):
-            return f"This region adds nothing that counts {side} {e.class_names[e.target]}."
-        return f"This region {effect(amount)}, but no place in it stands out {side} the class."
-    return f"No region stands out {side} {e.class_names[e.target]}."
+def no_reason(decision: Decision) -> str:
+    """What to say in place of reasons."""
+    direction = side(decision.question)
+    name = decision.class_names[decision.target]
+    if decision.question.region is None:
+        return f"No region stands out {direction} {name}."
+    amount = float(decision.inside @ decision.evidence)
+    if abs(amount) < 0.02 * float(decision.evidence.abs().sum()):
+        return f"This region adds nothing that counts {direction} {name}."
+    return f"This region {_effect(amount)}, but no place in it stands out {direction} the class."
 
 
-def printed(e: Explanation) -> str:
-    lines = [f"{e.title}. {decision(e)}"]
-    for number, reason in enumerate(e.reasons, 1):
+def printed(account: Account) -> str:
+    decision = account.decision
+    lines = [f"{title(decision)}. {verdict(account)}"]
+    for number, reason in enumerate(account.reasons, 1):
         box = ", ".join(f"{edge:.0f}" for edge in reason.box)
-        alike = ", ".join(f"{each.name} ({e.class_names[each.label]})" for each in reason.matches)
-        like = f", and looks like {alike}" if alike else ""
-        lines.append(f"  {number}. The region ({box}) {share(e, reason.amount)}{like}")
-    return "\n".join([*lines, *([] if e.reasons else [no_reason(e)]), *account(e)])
+        line = f"  {number}. The region ({box}) {share(decision, reason.amount)}"
+        if reason.matches:
+            alike = [f"{m.name} ({decision.class_names[m.label]})" for m in reason.matches]
+            line += f", and looks like {', '.join(alike)}"
+        lines.append(line)
+    if not account.reasons:
+        lines.append(no_reason(decision))
+    return "\n".join(lines + sums(account))
+
+
+def cue_facts(cue: Cue) -> list[str]:
+    return [f"{cue.share:.0%} of its evidence", f"in {cue.coverage:.0%} of its photos"]
+
+
+def printed_cues(cues: Sequence[Cue], class_names: Sequence[str]) -> str:
+    lines = []
+    for number, cue in enumerate(cues):
+        facts = ", ".join(cue_facts(cue))
+        lines.append(f"{number}. {class_names[cue.label]}: {facts}, such as {cue.examples[0].name}")
+    return "\n".join(lines) or NO_CUE
 
 
 def wrapped(text: str, width: int) -> str:
@@ -86,5 +144,14 @@ def broken(name: str, width: int) -> list[str]:
     return [line.rstrip() for line in lines]
 
 
+def _effect(amount: float, plural: bool = False) -> str:
+    ending = "" if plural else "s"
+    if abs(amount) < 0.005:
+        return f"add{ending} nothing"
+    verb = f"add{ending}" if amount > 0 else f"take{ending} away"
+    return f"{verb} {_number(abs(amount))}"
+
+
 def _number(value: float) -> str:
-    return f"{value:.{2 if abs(value) < 1 else 1}f}".replace("-", "−")
+    decimals = 2 if abs(value) < 1 else 1
+    return f"{value:.{decimals}f}".replace("-", "−")

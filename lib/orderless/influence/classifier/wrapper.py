@@ -26,7 +26,6 @@ class Classifier(nn.Module):
     """
 
     shift: Tensor
-    cell_offset = 0.0  # an explanation's `cells` are what counts
 
     def __init__(self, model: nn.Module, image: Tensor, layer: str | None) -> None:
         super().__init__()

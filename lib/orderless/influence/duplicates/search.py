@@ -15,7 +15,7 @@ from orderless.influence.duplicates.compare import (
     nothing,
 )
 from orderless.influence.duplicates.shortlist import BLOCK, Shortlist
-from orderless.influence.model import working_on
+from orderless.influence.model import isolated
 
 CROWD = 3  # a scene that this many other pictures show, each with a difference, is a backdrop
 
@@ -26,17 +26,16 @@ class Copies(NamedTuple):
     groups: Tensor  # (N,): for each picture, the first one that it is linked to by any pairs
 
 
-@torch.no_grad()
+@isolated()
 def find_copies(read: Reader, count: int, cutoff: float = CUTOFF, progress: bool = False) -> Copies:
     """The pairs among `count` pictures that are one shot, however turned, cropped or resized."""
-    with working_on(torch.device("cpu")):
-        pictures = Pictures(read, count)
-        compared = _search(pictures, cutoff, progress)
-        untouched = compared.untouched(cutoff)
-        in_a_crowd = _in_a_crowd(compared.pairs, groups_of(compared.pairs[untouched], count))
-        kept = untouched | (compared.retouched(cutoff) & ~in_a_crowd)
-        pairs = compared.pairs[kept]
-        return Copies(pairs, compared.likeness[kept], groups_of(pairs, count))
+    pictures = Pictures(read, count)
+    compared = _search(pictures, cutoff, progress)
+    untouched = compared.untouched(cutoff)
+    in_a_crowd = _in_a_crowd(compared.pairs, groups_of(compared.pairs[untouched], count))
+    kept = untouched | (compared.retouched(cutoff) & ~in_a_crowd)
+    pairs = compared.pairs[kept]
+    return Copies(pairs, compared.likeness[kept], groups_of(pairs, count))
 
 
 def groups_of(pairs: Tensor, count: int) -> Tensor:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from orderless.influence.readout import class_logits, readout
 from orderless.influence.solver.coordinates import centred_columns, columns_of
 from orderless.influence.solver.dual import DualClassifier, fit_dual, solver_device
 
@@ -24,15 +25,13 @@ class Imitation(NamedTuple):
 def imitate(
     z: Tensor, labels: Tensor, weight: Tensor, bias: Tensor, l2: float | None, progress: bool
 ) -> Imitation:
-    """For descriptors (N, M) and a layer (outputs, M). A single output is class 1's lead."""
+    """For descriptors (N, M) and a layer (outputs, M)."""
     z, weight, bias = (each.to(solver_device(z.device)) for each in (z, weight, bias))
     unbiased = (z @ weight.T).double()
-    logits = unbiased + bias
-    by_class = torch.cat([-logits, logits], 1) / 2 if len(weight) == 1 else logits
-    refit = fit_dual(z, labels, l2=l2, progress=progress, like=by_class)
-    beta = refit.beta.diff(dim=1) if len(weight) == 1 else refit.beta
-    reached = refit.logits(z) - refit.bias
-    missing = unbiased - (reached.diff(dim=1) if len(weight) == 1 else reached)
+    refit = fit_dual(z, labels, l2=l2, progress=progress, like=class_logits(unbiased + bias))
+    to_outputs = readout(len(weight), unbiased)
+    beta = refit.beta @ to_outputs
+    missing = unbiased - (refit.logits(z) - refit.bias) @ to_outputs
 
     axes, effects = _changes(z)
     left, strengths, right = torch.linalg.svd(effects, full_matrices=False)

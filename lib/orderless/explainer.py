@@ -1,0 +1,217 @@
+"""Explain a model's decisions by its training images. Each method hands over to `influence`."""
+
+import operator
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from orderless.explanation import Cues, Explanation
+from orderless.influence import storage
+from orderless.influence.cues import Cue, find_cues
+from orderless.influence.decision import Question
+from orderless.influence.describing import describe_all
+from orderless.influence.fit import Fit
+from orderless.influence.fitting import fitted
+from orderless.influence.geometry import Box
+from orderless.influence.mending import mended
+from orderless.influence.model import evaluating, isolated
+from orderless.influence.readout import decided
+
+Class = int | str
+
+
+class Explainer(Fit):
+    """Traces a decision to regions of training images. Build one with `fit` or `load`.
+
+    >>> import torch
+    >>> from orderless import AlphaNet
+    >>> net = AlphaNet(torch.nn.Conv2d(3, 8, 4, stride=4), channels=8, num_classes=2)
+    >>> train_set = [(torch.rand(3, 32, 32), k % 2) for k in range(10)]
+    >>> explainer = Explainer.fit(net, train_set, progress=False)
+    >>> e = explainer.explain(torch.rand(3, 48, 40))
+    >>> bool(abs(e.influence.sum() + e.bias - e.logits[e.target]) < 1e-5 * e.influence.abs().sum())
+    True
+    """
+
+    @classmethod
+    @isolated()
+    def fit(
+        cls,
+        net: nn.Module,
+        train_set: Any,
+        *,
+        l2: float | None = None,
+        class_names: Any = None,
+        progress: bool = True,
+        workers: int | None = None,
+        refit: bool | None = None,
+        normalize: Any = None,
+        layer: str | None = None,
+    ) -> Self:
+        """Fit to a trained classifier or an `AlphaNet`, on its device. It is left as it is.
+
+        Args:
+            train_set: gives (image, label) or dicts, with images as the model takes them.
+            l2: None chooses λ.
+            progress: show bars, and print a summary at the end.
+            workers: as in `describe_all`.
+            refit: replace the last layer by an exact sum over training images. By default an
+                `AlphaNet`'s is replaced, and any other model's is kept.
+            normalize: the (mean, std) to undo for drawing, if the data set does not say.
+            layer: the module that gives the feature map, where that is not found.
+        """
+        explainer = fitted(
+            cls,
+            net,
+            train_set,
+            l2=l2,
+            class_names=class_names,
+            progress=progress,
+            workers=workers,
+            refit=refit,
+            normalize=normalize,
+            layer=layer,
+        )
+        if progress:
+            print(explainer)
+        return explainer
+
+    @isolated()
+    def explain(
+        self,
+        image: Tensor,
+        *,
+        target: Class | None = None,
+        versus: Class | None = None,
+        against: bool = False,
+        top: int = 5,
+        order: str = "specific",
+        exact: bool = True,
+        region: Box | None = None,
+    ) -> Explanation:
+        """Explain a class's score for an image (3, H, W). Classes go by number or by name.
+
+        Args:
+            target: None for the predicted class.
+            versus: explain the target's lead over this class.
+            against: show what lowers the score, not what raises it.
+            top: the number of `matches`. Like `order` and `exact`, it leaves the reasons alone.
+            order: "specific" ranks matches by what sets this image apart from the mean training
+                image, "influence" by their whole term, which is the paper's rule, and "removal" by
+                what leaving them out would do.
+            exact: False divides an image's influence among its regions in Eq. 4's proportions.
+            region: explain only what this box of the image adds, as (x0, y0, x1, y1) in pixels.
+        """
+        question = Question(
+            target=self._number("target", target),
+            versus=self._number("versus", versus),
+            against=against,
+            region=region,
+            top=top,
+            order=order,
+            exact=exact,
+        )
+        return Explanation.of(self, image, question)
+
+    @isolated()
+    def predict(self, data_set: Any, *, workers: int | None = None) -> Tensor:
+        """(N,): the class decided for each image of a data set or a batch. Labels are optional."""
+        like = self.descriptors
+        examples = self.examples_of(data_set, labelled=False)
+        with evaluating(self.net):
+            logits = describe_all(
+                lambda images: self.net(images.to(like)),
+                examples,
+                device=like.device,
+                workers=workers,
+            )
+        return decided(logits).cpu()
+
+    @isolated()
+    def removal(
+        self, image: Tensor, *, target: Class | None = None, versus: Class | None = None
+    ) -> Tensor:
+        """(N,): an estimate of how far the score would fall, refitted without each image."""
+        explanation = self.explain(image, target=target, versus=versus)
+        return explanation.falls().to(explanation.logits)
+
+    def evidence(
+        self, image: Tensor, *, target: Class | None = None, versus: Class | None = None
+    ) -> Tensor:
+        """For each of the image's locations, γ summed over the whole training set."""
+        return self.explain(image, target=target, versus=versus).evidence
+
+    @isolated()
+    def gamma(
+        self,
+        image: Tensor,
+        index: int,
+        *,
+        target: Class | None = None,
+        versus: Class | None = None,
+        exact: bool = True,
+    ) -> Tensor:
+        """γ for one training image: (its locations, the test image's), by scale then row-major.
+
+        It sums to `influence[index]`. With `exact=False` it is the paper's Eq. 4, which does so
+        only if the last layer sits directly on the full pool.
+        """
+        count = len(self.beta)
+        if not -count <= index < count:
+            raise IndexError(f"index={index}, but there are {count} training images")
+        index = operator.index(index) % count
+        explanation = self.explain(image, target=target, versus=versus)
+        terms = self.example(index).regions.terms
+        kernel = terms.kernel if exact else terms.raw_kernel
+        return float(explanation.beta[index]) * kernel(explanation.regions.terms)
+
+    @isolated()
+    def cues(self, *, progress: bool = False) -> Cues:
+        """What each class relies on across the training set, the likeliest shortcut first."""
+        return Cues(find_cues(self, progress), self.class_names)
+
+    @isolated()
+    def without(self, *cues: Cue) -> Self:
+        """A new explainer that is blind to these cues, with its last layer refitted."""
+        if not cues or not all(isinstance(cue, Cue) for cue in cues):
+            raise ValueError("pass one or more cues from cues(), as in without(cues[0], cues[2])")
+        with evaluating(self.net):
+            return mended(self, cues)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the weights, descriptors and β, atomically. The images are not included."""
+        storage.save(self, Path(path).expanduser())
+
+    @classmethod
+    @isolated()
+    def load(
+        cls, path: str | os.PathLike, net: nn.Module, train_set: Any, *, progress: bool = True
+    ) -> Self:
+        """`net` supplies the architecture and device, and is left as it is.
+
+        Every training image is read once, to check that it is the one that was fitted.
+        """
+        return storage.load(cls, Path(path).expanduser(), net, train_set, progress)
+
+    def __repr__(self) -> str:
+        summary = f"Explainer of {len(self.beta):,} training images, l2={self.l2:g}."
+        if self.refit_beta is not None:
+            return f"{summary} It explains the model's own last layer."
+        if not self.original_trained:
+            return f"{summary} Its last layer is fitted to them."
+        return f"{summary} Its last layer agrees with the original on {self.agreement:.1%} of them."
+
+    def _number(self, argument: str, value: Any) -> int | None:
+        """The number of a class that was given by its number or its name."""
+        if value is None:
+            return None
+        if isinstance(value, str) and self.class_names.count(value) == 1:
+            return self.class_names.index(value)
+        if hasattr(value, "__index__") and 0 <= value < len(self.class_names):
+            return operator.index(value)
+        raise ValueError(
+            f"{argument}={value!r} is neither a class number from 0 to "
+            f"{len(self.class_names) - 1} nor the name of exactly one class"
+        )

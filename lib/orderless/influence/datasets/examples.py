@@ -1,0 +1,149 @@
+"""A user's data set as (image, label), checked as it is read."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from orderless.influence.datasets import samples
+from orderless.influence.datasets.classes import class_numbers, listed_classes
+from orderless.influence.datasets.colours import Normalize, restored
+
+REPEATED_READS = 32
+ROUNDING = 1e-3  # resizing can leave a pixel this far outside [0, 1]
+THUMBNAIL = 8
+THUMBNAIL_TOLERANCE = 2e-3  # JPEG decoders differ by less than this
+
+
+@dataclass(eq=False)
+class Examples:
+    """`examples[index]` is (image, label). Unless `labelled`, every label is 0."""
+
+    data: Any
+    normalize: Normalize | None  # None for RGB in [0, 1], as an `AlphaNet` takes it
+    labelled: bool = True
+    numbers: dict[int, int] = field(default_factory=dict)  # for labels that the model numbers anew
+
+    def __post_init__(self) -> None:
+        samples.check_indexable(self.data, "train_set" if self.labelled else "the data set")
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image, given = samples.unpacked(self.data[index])
+        if not self.labelled:
+            return self.checked(image, f"image {index}"), 0
+        label = samples.whole_number(given)
+        if label is None:
+            raise ValueError(
+                f"training example {index} is not an (image, integer label) pair: its label is "
+                f"{given!r:.60}"
+            )
+        return self.checked(image, f"training image {index}"), self.numbers.get(label, label)
+
+    @cached_property
+    def classes(self) -> list[str] | None:
+        """The names that the data set lists for its labels."""
+        return listed_classes(self.data)
+
+    @cached_property
+    def files(self) -> Sequence[str] | None:
+        """The file names that the data set lists."""
+        return samples.listed_files(self.data)
+
+    def name(self, index: int) -> str:
+        """An image's file name if it has one, or else its number."""
+        file = str(self.files[index]) if self.files else samples.file_in(self.data[index])
+        return file or f"image {index}"
+
+    def checked(self, image: Any, name: str = "the image") -> Tensor:
+        """An image, once it is seen to be of the kind that these are."""
+        return checked_image(image, name, rgb=self.normalize is None)
+
+    def as_seen(self, image: Tensor) -> Tensor:
+        """(3, H, W) on the CPU, as a person should see it."""
+        if self.normalize is None:
+            return image.detach().to("cpu", copy=True)
+        colours = restored(image, self.normalize)
+        return colours if len(colours) == 3 else colours.mean(0).expand(3, -1, -1)
+
+    def alike(self, data: Any, class_names: list[str], labelled: bool) -> "Examples":
+        """Another data set, read as this one is, with its classes matched by name."""
+        other = Examples(data, self.normalize, labelled)
+        if labelled and other.classes is not None:
+            other.numbers = class_numbers(other.classes, self.classes, class_names)
+        return other
+
+    def some(self) -> dict[int, tuple[Tensor, int]]:
+        """Evenly spaced examples by their indices. Each must read the same twice."""
+        found = {}
+        for index in sorted({n * len(self) // REPEATED_READS for n in range(REPEATED_READS)}):
+            image, label = self[index]
+            image = image.clone()  # a data set may reuse its buffer
+            if not torch.equal(image, self[index][0]):
+                raise ValueError(
+                    f"training image {index} differs each time it is read. An explanation must "
+                    "find its images again, so pass the training set without random augmentation."
+                )
+            found[index] = image, label
+        return found
+
+    def labels(self, some: dict[int, tuple[Tensor, int]]) -> Tensor:
+        """(N,): from the data set's own list, if that agrees with `some`; else by reading it."""
+        labels = [samples.whole_number(label) for label in samples.listed_labels(self.data) or ()]
+        usable = bool(labels) and None not in labels
+        if not usable or any(labels[index] != label for index, (_, label) in some.items()):
+            labels = [self[index][1] for index in range(len(self))]
+        return torch.tensor(labels, device="cpu")
+
+    def unchanged(self, index: int, fitted: Tensor) -> tuple[Tensor, int]:
+        """`self[index]`, once it is seen to match the fingerprint that it had."""
+        image, label = self[index]
+        found = fingerprint(image, label)
+        tolerance = THUMBNAIL_TOLERANCE * max(1, float(fitted[3:].abs().max()))
+        same_shape = found.shape == fitted.shape and found[:3].equal(fitted[:3])
+        if not same_shape or (found - fitted).abs().max() > tolerance:
+            part = "pixels" if label == fitted[0] else "label"
+            raise ValueError(
+                f"this is a different training set from the fitted one: example {index} differs in "
+                f"its {part}. Pass the same images in the same order, with no random augmentation."
+            )
+        return image, label
+
+
+def fingerprint(image: Tensor, label: int) -> Tensor:
+    """Label, size and a thumbnail. Unlike a hash, it survives another machine's rounding."""
+    thumbnail = F.adaptive_avg_pool2d(image.float(), THUMBNAIL).flatten().cpu()
+    return torch.cat([torch.tensor([label, *image.shape[1:]], device="cpu"), thumbnail])
+
+
+def checked_image(image: Any, name: str = "the image", *, rgb: bool = True) -> Tensor:
+    """`rgb` asks for what an `AlphaNet` takes. Another model may take any channels and values."""
+    shape = "tensor (channels, height, width)"
+    if rgb:
+        shape = "RGB tensor (3, height, width) with values in [0, 1]"
+    wanted = f"{name} must be a float {shape}"
+    if not isinstance(image, Tensor):
+        raise ValueError(
+            f"{wanted}, not a {type(image).__name__}; torchvision's to_tensor makes one"
+        )
+    if not image.is_floating_point():
+        raise ValueError(f"{wanted}, but it is {image.dtype}; convert it and divide by 255")
+    if image.dim() != 3 or (rgb and len(image) != 3) or not image.numel():
+        raise ValueError(f"{wanted}, but its shape is {tuple(image.shape)}")
+    low, high = map(float, image.detach().aminmax())
+    if not math.isfinite(low + high):
+        raise ValueError(f"{name} has pixels that are nan or infinite; look at how it was made")
+    if rgb and not -ROUNDING <= low <= high <= 1 + ROUNDING:
+        raise ValueError(
+            f"{wanted}, but they run from {low:.3g} to {high:.3g}. Clamp after a bicubic resize, "
+            "and leave out Normalize: from_timm's backbones do it themselves, and one of your own "
+            "should start with it."
+        )
+    return image.detach()
