@@ -29,6 +29,7 @@ executor = "in-process"  # or "local" or "slurm", through submitit
 threads = 1  # per run
 
 # %%
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,6 +49,7 @@ from torchvision.transforms import Normalize
 from torchvision.transforms.functional import resize
 
 from lab.data.cifair import load_judged
+from lab.data.cifar import DESCRIPTIONS
 from lab.data.copies import CHANGES, altered
 from lab.data.planted import Planted, other_classes, share_of_class
 from lab.data.tasks import Task, spaced
@@ -400,36 +402,63 @@ show_table(study, flagged.rename_axis(index=None, columns=None), "shortcuts_dupl
 # Those copies are of our own making. Barz and Denzler's ciFAIR lists real ones: test photos of
 # CIFAR-10 that people judged to be the same shot as a training photo, or only very similar. None of
 # our thresholds was chosen on that list. People saw only the pairs that a model proposed, so the
-# unlisted photos hold some true copies as well.
+# list is not complete.
 
 
 # %%
 def find_real_copies(run: Run, job: Job) -> list[Row]:
     train, test, judged = load_judged(run.task.data)
-    found = near_duplicates(any_explainer(train, 10), test)
-    across = {
-        (each.first.number, each.second.number)
-        for each in found
-        if each.first.split != each.second.split
-    }
-    leaked = {test_number for _, test_number in across}
+    originals = defaultdict(list)  # of each test photo, the closest first
+    for first, second, _ in near_duplicates(any_explainer(train, 10), test):
+        if first.split != second.split:
+            originals[second.number].append(first.number)
+
     same_shots = judged[judged.same_shot]
-    pairs = zip(same_shots.train, same_shots.test, strict=True)
-    unlisted = set(range(len(test))) - set(judged.test)
-    flags = {
-        "same shot: the listed pair": [pair in across for pair in pairs],
-        "same shot: with any training photo": [number in leaked for number in same_shots.test],
-        "very similar": [number in leaked for number in judged.test[~judged.same_shot]],
-        "unlisted": [number in leaked for number in unlisted],
+    listed = zip(same_shots.train, same_shots.test, strict=True)
+    pairs_found = sum(original in originals.get(photo, ()) for original, photo in listed)
+    rows = [
+        {
+            "kind": "same shot, with the listed original",
+            "flagged": pairs_found,
+            "of": len(same_shots),
+        }
+    ]
+    kinds = {
+        "same shot, with any original": list(same_shots.test),
+        "very similar": list(judged.test[~judged.same_shot]),
+        "unlisted": sorted(set(range(len(test))) - set(judged.test)),
     }
-    return [{"test photos": kind, "flagged": sum(f), "of": len(f)} for kind, f in flags.items()]
+    for kind, photos in kinds.items():
+        pairs = [(originals[photo][0], photo) for photo in photos if photo in originals]
+        rows.append({"kind": kind, "flagged": len(pairs), "of": len(photos), "pairs": pairs})
+    return rows
 
 
 SMALL = Task(study.pick(quick="mnist-sample", standard="cifar-10", paper="cifar-10"), 32)
-real_copies = measured("cifair", [Run("any", "none", SMALL)], find_real_copies)
-found_in_cifair = real_copies.set_index("test photos")[["flagged", "of"]]
-found_in_cifair["percent"] = (100 * found_in_cifair.flagged / found_in_cifair.of).round(2)
+real_copies = measured("cifair", [Run("any", "none", SMALL)], find_real_copies).set_index("kind")
+found_in_cifair = real_copies[["flagged", "of"]].rename_axis("test photos")
+found_in_cifair["percent"] = (100 * found_in_cifair.flagged / found_in_cifair.of).round(1)
 show_table(study, found_in_cifair, "shortcuts_cifair")
+
+# %% [markdown]
+# Are the unlisted ones false alarms? Here is a random sample of them, so that you can judge. With
+# the `standard` profile, nearly all show the same shot, cropped, mirrored or recoloured.
+
+# %% tags=["photos"]
+small_photos = load_judged(SMALL.data)
+unlisted = real_copies.pairs["unlisted"]
+sample = np.random.default_rng(0).permutation(unlisted)[:48]
+unlisted_figure, panels = style.subplots(3, 16, size=(12, 5.2))
+for panel in panels.flat:
+    panel.set_axis_off()
+for panel, (original, copy) in zip(panels.flat, sample, strict=False):
+    pair = [small_photos.train[original][0], small_photos.test[copy][0]]
+    style.picture(panel, torch.cat(pair, 1))
+unlisted_figure.suptitle(
+    "Pairs that ciFAIR does not list: the training photo above, the test photo below"
+)
+footer = f"{len(sample)} of {len(unlisted)}, at random. {DESCRIPTIONS[SMALL.data]}."
+show_figure(study, unlisted_figure, "shortcuts_unlisted", footer, photo=True)
 
 # %% [markdown]
 # The search should cost less than running a backbone over the same photos. For 100,000 of them we

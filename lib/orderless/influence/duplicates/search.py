@@ -1,5 +1,6 @@
 """Confirm likely pairs, and join the copies of one picture into a group."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,6 @@ from tqdm.auto import tqdm
 
 from orderless.influence.duplicates.compare import (
     CUTOFF,
-    Comparison,
     Pictures,
     Reader,
     joined,
@@ -18,6 +18,7 @@ from orderless.influence.duplicates.shortlist import BLOCK, Shortlist
 from orderless.influence.model import isolated
 
 CROWD = 3  # a scene that this many other pictures show, each with a difference, is a backdrop
+MOST_PAIRED = 6  # a larger group is listed without some of its pairs, or they would be too many
 
 
 class Copies(NamedTuple):
@@ -29,13 +30,20 @@ class Copies(NamedTuple):
 @isolated()
 def find_copies(read: Reader, count: int, cutoff: float = CUTOFF, progress: bool = False) -> Copies:
     """The pairs among `count` pictures that are one shot, however turned, cropped or resized."""
-    pictures = Pictures(read, count)
-    compared = _search(pictures, cutoff, progress)
+    search = _Search(Pictures(read, count))
+    search.compare_likely_pairs(cutoff, progress)
+    compared = search.compared
     untouched = compared.untouched(cutoff)
     in_a_crowd = _in_a_crowd(compared.pairs, groups_of(compared.pairs[untouched], count))
-    kept = untouched | (compared.retouched(cutoff) & ~in_a_crowd)
-    pairs = compared.pairs[kept]
-    return Copies(pairs, compared.likeness[kept], groups_of(pairs, count))
+    linking = untouched | (compared.retouched(cutoff) & ~in_a_crowd)
+    groups = groups_of(compared.pairs[linking], count)
+
+    # A test photo should be listed with the training photo that it copies, not only with its burst.
+    search.compare(_pairs_within(groups))
+    compared = search.compared
+    first, second = groups[compared.pairs].T
+    kept = compared.retouched(cutoff) & (first == second)
+    return Copies(compared.pairs[kept], compared.likeness[kept], groups)
 
 
 def groups_of(pairs: Tensor, count: int) -> Tensor:
@@ -49,33 +57,48 @@ def groups_of(pairs: Tensor, count: int) -> Tensor:
     return groups
 
 
-def _search(pictures: Pictures, cutoff: float, progress: bool) -> Comparison:
-    everyone = torch.arange(len(pictures))
-    shortlist = Shortlist(pictures.thumbnails(everyone))
-    compared = nothing()
-    tried = torch.zeros(0, dtype=torch.long)
+class _Search:
+    """What has been `compared` so far. No pair is aligned twice."""
 
-    def compare_new(pairs: Tensor) -> Comparison:
-        nonlocal tried
-        codes = (pairs[:, 0] * len(pictures) + pairs[:, 1]).unique()
-        codes = codes[~torch.isin(codes, tried)]
-        tried = torch.cat([tried, codes])
-        new_pairs = torch.stack([codes // len(pictures), codes % len(pictures)], 1)
-        return joined([compared, pictures.compare(new_pairs)])
+    def __init__(self, pictures: Pictures) -> None:
+        self.pictures = pictures
+        self.compared = nothing()
+        self._tried = torch.zeros(0, dtype=torch.long)
 
-    # The frames of a burst find only one another. So each group asks again, as one picture.
-    groups = asking = everyone
-    while len(asking):
-        quiet = not progress or asking is not everyone
-        for block in tqdm(asking.split(BLOCK), "Looking for copies", leave=False, disable=quiet):
-            compared = compare_new(shortlist.pairs(block))
-        merged = groups_of(compared.pairs[compared.untouched(cutoff)], len(pictures))
-        absorbed = (groups == everyone) & (merged != everyone)
-        shortlist.remove(everyone[absorbed])
-        groups, asking = merged, merged[absorbed].unique()
+    def compare(self, pairs: Tensor) -> None:
+        count = len(self.pictures)
+        codes = (pairs[:, 0] * count + pairs[:, 1]).unique()
+        codes = codes[~torch.isin(codes, self._tried)]
+        self._tried = torch.cat([self._tried, codes])
+        new_pairs = torch.stack([codes // count, codes % count], 1)
+        self.compared = joined([self.compared, self.pictures.compare(new_pairs)])
 
-    # A test photo should be listed with the training photo that it copies, not only with its burst.
-    return compare_new(torch.stack([groups, everyone], 1)[groups != everyone])
+    def compare_likely_pairs(self, cutoff: float, progress: bool) -> None:
+        """The frames of a burst find only one another. So each group asks again, as one picture."""
+        everyone = torch.arange(len(self.pictures))
+        shortlist = Shortlist(self.pictures.thumbnails(everyone))
+        groups = everyone
+        asking = everyone
+        while len(asking):
+            blocks = asking.split(BLOCK)
+            for block in tqdm(blocks, "Looking for copies", leave=False, disable=not progress):
+                self.compare(shortlist.pairs(block))
+            merged = groups_of(self.compared.pairs[self.compared.untouched(cutoff)], len(everyone))
+            absorbed = (groups == everyone) & (merged != everyone)
+            shortlist.remove(everyone[absorbed])
+            groups = merged
+            asking = merged[absorbed].unique()
+
+
+def _pairs_within(groups: Tensor) -> Tensor:
+    """(P, 2): each picture with the first few of its group."""
+    firsts = defaultdict(list)
+    pairs = []
+    for index, group in enumerate(groups.tolist()):
+        pairs += [(earlier, index) for earlier in firsts[group]]
+        if len(firsts[group]) < MOST_PAIRED:
+            firsts[group].append(index)
+    return torch.tensor(pairs, dtype=torch.long).view(-1, 2)
 
 
 def _in_a_crowd(pairs: Tensor, groups: Tensor) -> Tensor:
