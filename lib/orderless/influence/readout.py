@@ -1,6 +1,5 @@
 """From a last layer's outputs to classes. It has an output for each class, or one for two."""
 
-import torch
 from torch import Tensor
 
 
