@@ -9,7 +9,7 @@ BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 RUN := $(if $(VENV),$(VENV)/$(BIN)/python,$(PYTHON)) -m
 SETUP := $(if $(VENV),$(VENV)/.installed)
 
-.PHONY: run report test figures lab bench gpu-check rehearse test-browser
+.PHONY: run report lint check test figures lab bench gpu-check rehearse test-browser
 
 run: $(SETUP)
 	$(RUN) lab.tools.execute --profile "$(PROFILE)" $(NB)
@@ -23,10 +23,16 @@ report: $(SETUP)
 	{ echo "usage: make report FOLDER=photos OUTPUT=results" >&2; exit 2; }
 	@$(RUN) lab.tools.report
 
-test: $(SETUP)
+lint: $(SETUP)
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(if $(VENV),$(VENV)/$(BIN)/)lint-imports --no-cache
+
+check: lint
+	$(RUN) pytest -q --numprocesses 2 --dist worksteal -m "not slow"
+
+test: lint
 	$(RUN) pytest -q --numprocesses 2 --dist worksteal
 	$(RUN) lab.tools.execute --profile quick --jobs 2
 
@@ -52,7 +58,7 @@ bench: $(SETUP)
 
 # With VENV=, the package need not be installed.
 gpu-check: $(SETUP)
-	PYTHONPATH="$(CURDIR)/lib$${PYTHONPATH:+:$$PYTHONPATH}" $(RUN) lab.tools.gpu_check
+	PYTHONPATH="$(CURDIR)/lib:$(CURDIR)/notebooks$${PYTHONPATH:+:$$PYTHONPATH}" $(RUN) lab.tools.gpu_check
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "orderless needs Python 3.11 or later: set PYTHON=")'

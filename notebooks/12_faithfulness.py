@@ -61,10 +61,9 @@ from lab.show import style
 from lab.show.display import say, show_figure, show_table
 from lab.show.stats import Estimate, estimate, proportion
 from lab.tools.benchmark import added_gigabytes, in_new_process, milliseconds
-from orderless import AlphaNet, Explainer
+from orderless import AlphaNet, Explainer, Explanation
 from orderless.influence import (
     DualClassifier,
-    Explanation,
     LeaveOneOutByClass,
     describe_all,
     fit_dual,

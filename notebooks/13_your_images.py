@@ -201,7 +201,7 @@ mistaken = found.counted & (found.probabilities.argmax(1) != test.labels)
 worst = [index for index in own_probability.argsort().tolist() if mistaken[index]][:5]
 reasoned = {index: explainer.explain(test[index][0], versus=test[index][1]) for index in worst}
 for index, e in reasoned.items():
-    show_html(cards.explanation(e, test.names[index], test[index][1]), repr(e))
+    show_html(cards.explanation(e.account, test.names[index], test[index][1]), repr(e))
 if not worst:
     say("The model made no mistake.")
 
@@ -215,7 +215,9 @@ if not worst:
 # %%
 for number in sorted({*range(min(6, len(found.cues))), *found.ignored}):
     remark = " (ignored by this model)" * (number in found.ignored)
-    show_html(cards.cue_row(found.cues, number, remark), f"cue {number}")
+    show_html(
+        cards.cue_row(found.cues[number], number, found.cues.class_names, remark), f"cue {number}"
+    )
 if not found.cues:
     say("No cue was found.")
 

@@ -97,7 +97,7 @@ def test_a_forgotten_option_is_refused_and_permissions_stay(explainer, tmp_path)
         save(explainer, saved, BACKBONE, learn=False)
     for path in saved.glob("*.*"):
         path.chmod(0o600)
-    (saved / ".model.json.partial").write_text("what a killed save left")
+    (saved / ".model.json.4194305-1.partial").write_text("what a killed save left")
     save(explainer, saved, BACKBONE, **OPTIONS)
     assert [path.stat().st_mode & 0o777 for path in saved.glob("*.*")] == [0o600] * 2
     assert load(saved).l2 == explainer.l2

@@ -19,7 +19,9 @@ def test_a_click_explains_the_region_under_it(explorer):
     assert len(explorer.matches.children) == len(e.reasons)
     assert "The score for &lt;b&gt;a is" in explorer.status.value
     explorer.photo.value = 1
-    assert explorer.explanation.question.region is None and explorer.explanation.image.shape[1] == 20
+    assert (
+        explorer.explanation.question.region is None and explorer.explanation.image.shape[1] == 20
+    )
 
 
 def test_an_error_is_shown(explorer):

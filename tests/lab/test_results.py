@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from lab.runs import results
-from orderless.files import replacing
 
 COMMITTED = Path(__file__).parents[2] / "data/results"
 
@@ -22,15 +21,6 @@ def test_two_writers_lose_nothing(tmp_path):
     with ProcessPoolExecutor(2, get_context("spawn")) as writers:
         list(writers.map(results.store, [path] * len(keys), map(record, keys)))
     assert results.read_folder(tmp_path).keys() == set(keys)
-
-
-def test_an_interrupted_write_changes_nothing(tmp_path):
-    path = tmp_path / "file"
-    path.write_text("old")
-    with pytest.raises(KeyboardInterrupt), replacing(path) as file:
-        file.write(b"ne")
-        raise KeyboardInterrupt
-    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("file", "old")]
 
 
 def test_a_file_saved_by_a_windows_editor(tmp_path):

@@ -115,7 +115,7 @@ def _write_copies(photos: PhotoSet, folder: Path) -> None:
             if not place.match(COPY_NAME):  # under our own digest, it can only be a damaged copy
                 raise FileExistsError(f"{place} is another picture; choose another output folder")
         check_copy(copy)
-        with replacing(place) as file:
+        with replacing(place, tidy=False) as file:
             file.write(copy.read_bytes())
 
 

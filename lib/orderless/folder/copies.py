@@ -1,8 +1,6 @@
 """The small copies of photos: PNG files that are named by their pixels, so none can be stale."""
 
 import hashlib
-import io
-import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +11,6 @@ from orderless.files import replacing
 
 COPIES = "small_copies"
 COPY_NAME = "[0-9a-f]" * 32 + ".png"  # a glob
-WRITING = threading.Lock()  # two threads may have read the same picture
 
 
 class UnreadableError(ValueError):
@@ -47,10 +44,8 @@ def open_copy(path: Path) -> Image.Image:
 def write_copy(photo: Image.Image, folder: Path) -> Path:
     """The path of the copy, once it is written."""
     path = folder / _name(photo)
-    encoded = io.BytesIO()
-    photo.save(encoded, "png", compress_level=1)
-    with WRITING, replacing(path) as file:
-        file.write(encoded.getvalue())
+    with replacing(path, tidy=False) as file:  # the folder may be huge; `prune_copies` tidies it
+        photo.save(file, "png", compress_level=1)
     return path
 
 
@@ -63,7 +58,7 @@ def check_copy(path: Path) -> None:
 
 def prune_copies(folder: Path, used: Collection[Path]) -> None:
     """Delete our copies that are not `used`, and what killed writes have left."""
-    for path in folder.glob(f".{COPY_NAME}.partial"):
+    for path in folder.glob(f".{COPY_NAME}.*.partial"):
         path.unlink()
     for path in folder.glob(COPY_NAME):
         if path.is_file() and path not in used:

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from orderless.alpha import AlphaNet
+from orderless.explainer import Explainer
+from orderless.explanation import Cues
 from orderless.folder.findings import Findings, check_results, earlier_cues
 from orderless.folder.reading import PhotoSet
 from orderless.folder.survey import survey, unlabelled_files, unlabelled_photos
 from orderless.folder.tuning import fine_tuned
-from orderless.explainer import Explainer
-from orderless.explanation import Cues
 from orderless.influence import describe_all, fit_dual
 from orderless.influence.audit import copies_in, held_out_logits, listed, wrong_labels
 
@@ -96,6 +96,7 @@ def examine(
     frozen = Explainer.fit(net.to(device), train, l2=l2, progress=progress)
     explainer = frozen
     if epochs:
+        assert isinstance(frozen.net, AlphaNet)
         tuned_net = fine_tuned(frozen.net, train, epochs, progress)
         explainer = Explainer.fit(tuned_net, train, progress=progress)
 

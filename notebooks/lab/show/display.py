@@ -3,13 +3,11 @@
 import io
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from filelock import FileLock
 from matplotlib.figure import Figure
 
 from lab.runs.study import Study
@@ -45,7 +43,7 @@ def show_paper_runs(
 
 
 def save_table(study: Study, table: pd.DataFrame, name: str) -> None:
-    with _saving(study, f"{name}.csv") as file:
+    with replacing(study.figures / f"{name}.csv") as file:
         table.to_csv(file, lineterminator="\n")
 
 
@@ -60,7 +58,7 @@ def show_figure(
     width = int(figure.get_figwidth() * FOOTER_CHARACTERS_PER_INCH)
     text = textwrap.fill(f"{footer} Run with {study.describe()}.", width)
     figure.supxlabel(text, x=0.01, ha="left", fontsize=7.5, color="0.35", parse_math=False)
-    with _saving(study, f"{name}.png") as file:
+    with replacing(study.figures / f"{name}.png") as file:
         figure.savefig(file, format="png", dpi=110 if photo else 130)
     kind, inline = "jpeg" if photo else "png", io.BytesIO()  # JPEG keeps notebooks small
     figure.savefig(inline, format=kind, dpi=100)
@@ -69,14 +67,6 @@ def show_figure(
         _display(
             {f"image/{kind}": inline.getvalue(), "text/plain": f"{name}.png, {study.describe()}"}
         )
-
-
-@contextmanager
-def _saving(study: Study, name: str) -> Iterator[BinaryIO]:
-    """A file among the figures. Processes that share a sweep all write it, so they take turns."""
-    study.scratch.mkdir(parents=True, exist_ok=True)
-    with FileLock(study.scratch / "figures.lock"), replacing(study.figures / name) as file:
-        yield file
 
 
 def _display(bundle: dict[str, Any]) -> None:
