@@ -148,8 +148,6 @@ def test_what_killed_writes_left_is_pruned(add, look, tmp_path):
     copies = look().train.copies[0].parent
     (copies / ".notes.partial").touch()
     before = set(copies.iterdir())
-    (
-        copies / f".{'5' * 32}.png.4194305-1.partial"
-    ).touch()  # of a photo that has since been removed
+    (copies / f".{'5' * 32}.png.4194305-1.partial").touch()  # of a photo that is gone
     look().prune()
     assert set(copies.iterdir()) == before

@@ -92,7 +92,7 @@ class _Search:
 
 def _pairs_within(groups: Tensor) -> Tensor:
     """(P, 2): each picture with the first few of its group."""
-    firsts = defaultdict(list)
+    firsts: dict[int, list[int]] = defaultdict(list)
     pairs = []
     for index, group in enumerate(groups.tolist()):
         pairs += [(earlier, index) for earlier in firsts[group]]
