@@ -97,7 +97,8 @@ class Explainer(Fit):
             target: None for the predicted class.
             versus: explain the target's lead over this class.
             against: show what lowers the score, not what raises it.
-            top: the number of `matches`. Like `order` and `exact`, it leaves the reasons alone.
+            top: the number of the paper's `matches`. Like `order` and `exact`, it leaves the
+                reasons and their own matches alone.
             order: "specific" ranks matches by what sets this image apart from the mean training
                 image, "influence" by their whole term, which is the paper's rule, and "removal" by
                 what leaving them out would do.
@@ -197,7 +198,7 @@ class Explainer(Fit):
 
     def __repr__(self) -> str:
         summary = f"Explainer of {len(self.beta):,} training images, l2={self.l2:g}."
-        if self.refit_beta is not None:
+        if self.keeps_last_layer:
             return f"{summary} It explains the model's own last layer."
         if not self.original_trained:
             return f"{summary} Its last layer is fitted to them."

@@ -88,3 +88,10 @@ def test_training_mode_changes_no_answer_and_no_statistics(images):
     assert_close(answers(), before)
     assert_close(explainer.net.state_dict(), state)
     assert explainer.net.backbone[1].training
+
+
+def test_what_is_left_over_is_said_of_the_part_that_it_belongs_to(images):
+    explainer = fit(Colours(), images)
+    assert repr(explainer.explain(images[0])).endswith("of it.")
+    in_region = explainer.explain(images[0], region=(0, 0, 16, 16))
+    assert repr(in_region).endswith("of what the chosen region adds.")

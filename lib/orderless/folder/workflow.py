@@ -87,10 +87,9 @@ def examine(
     distinct = _one_of_each(train_groups, train.labels)
     trials = _try_alphas(trial_net, train, distinct, progress)
     alpha = min(ALPHAS, key=trials.loss)
-    l2 = None
     # Cross-validating among copies would reward learning them by heart.
-    if len(train) > MANY_PHOTOS or not distinct.all():
-        l2 = trials.l2s[alpha]
+    fixed_l2 = None if distinct.all() else trials.l2s[alpha]
+    l2 = trials.l2s[alpha] if len(train) > MANY_PHOTOS else fixed_l2
     classes = len(train.class_names)
     net = AlphaNet(trial_net.backbone, trial_net.channels, classes, alpha=alpha, **options)
     frozen = Explainer.fit(net.to(device), train, l2=l2, progress=progress)
@@ -98,7 +97,7 @@ def examine(
     if epochs:
         assert isinstance(frozen.net, AlphaNet)
         tuned_net = fine_tuned(frozen.net, train, epochs, progress)
-        explainer = Explainer.fit(tuned_net, train, progress=progress)
+        explainer = Explainer.fit(tuned_net, train, l2=fixed_l2, progress=progress)
 
     cues = explainer.cues(progress=progress)
     if ignored:
@@ -108,10 +107,10 @@ def examine(
     test = explainer.describe(found.test, labelled=True)
     if epochs:  # fine-tuning learns wrong labels by heart, so the frozen backbone judges them
         judge = frozen
-        suspects = wrong_labels(judge, found.test, cutoff=0)
+        doubted = wrong_labels(judge, found.test, cutoff=0, groups=train_groups)
     else:
         judge = explainer
-        suspects = wrong_labels(judge, test, cutoff=0)
+        doubted = wrong_labels(judge, test, cutoff=0, groups=train_groups)
     return Findings(
         output=place,
         survey=found,
@@ -127,7 +126,7 @@ def examine(
         ignored=ignored,
         duplicates=listed(copies, len(train)),
         counted=counted,
-        doubted=suspects,
+        doubted=doubted,
         unlabelled=new_photos,
         labels=table,
     )

@@ -81,13 +81,17 @@ def listed(copies: Copies, training_photos: int) -> list[Duplicate]:
 
 
 @isolated()
-def wrong_labels(explainer: Fit, test_set: Any = None, *, cutoff: float = 0.5) -> list[Suspect]:
+def wrong_labels(
+    explainer: Fit, test_set: Any = None, *, cutoff: float = 0.5, groups: Tensor | None = None
+) -> list[Suspect]:
     """Photos for which another class is likelier than their label by `cutoff`; the worst first.
 
-    A training photo is judged by a last layer that was fitted without it and its copies.
+    A training photo is judged by a last layer that was fitted without it and its copies. Those
+    are searched for, unless `groups` (N,) gives the copies of a picture one number.
     """
     _check_share("cutoff", cutoff)
-    groups = copies_in(explainer.examples, ()).groups
+    if groups is None:
+        groups = copies_in(explainer.examples, ()).groups
     held_out = held_out_logits(explainer.descriptors, explainer.labels, explainer.l2, groups)
     suspects = _suspects("train", held_out, explainer.labels, cutoff)
     if test_set is not None:

@@ -97,7 +97,7 @@ class Decision:
         beta = fit.beta @ weights
         similarity = _inner_products(fit.descriptors, part)
         leftover = 0.0
-        if fit.refit_beta is not None:
+        if fit.keeps_last_layer:
             leftover = float(direction @ part) - float((beta * similarity).sum())
 
         return cls(

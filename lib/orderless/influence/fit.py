@@ -62,6 +62,11 @@ class Fit:
         """(N,), of the training images."""
         return self.fingerprints[:, 0].long()
 
+    @property
+    def keeps_last_layer(self) -> bool:
+        """Whether the caller's own last layer is explained, and not a refitted one."""
+        return self.refit_beta is not None
+
     def example(self, index: int) -> Example:
         """A training image, once it is seen to be the one that was fitted."""
         image, label = self.examples.unchanged(index, self.fingerprints[index])

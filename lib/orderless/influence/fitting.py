@@ -51,14 +51,14 @@ def fitted(
     takes_rgb = is_alpha_net and normalize is None
     examples = Examples(train_set, None if takes_rgb else UNCHANGED)
     net = explainable(copied, examples, layer)
-    head = net.classifier
-    classes = len(readout(head.out_features, head.weight))
+    last_layer = net.classifier
+    classes = len(readout(last_layer.out_features, last_layer.weight))
     if refit is None:
         refit = is_alpha_net
-    if refit and classes != head.out_features:
+    if refit and classes != last_layer.out_features:
         raise ValueError("a single logit cannot be refitted: use two classes, or pass refit=False")
     names = class_names_of(class_names, examples.classes, classes)
-    _check_memory(head, len(examples))
+    _check_memory(last_layer, len(examples))
     some = examples.some()
     count_classes(examples.labels(some), classes)
     images = [image for image, _ in some.values()]
@@ -82,9 +82,9 @@ def fitted(
     else:
         beta, dual = imitate(descriptors, labels, original.weight, original.bias, l2, progress)
         explained = original
-    head.weight.copy_(explained.weight.to(head.weight.dtype))
-    head.bias.copy_(explained.bias.to(head.bias.dtype))
-    alike = decided(head(descriptors)) == original_decisions
+    last_layer.weight.copy_(explained.weight.to(last_layer.weight.dtype))
+    last_layer.bias.copy_(explained.bias.to(last_layer.bias.dtype))
+    alike = decided(last_layer(descriptors)) == original_decisions
     return kind(
         net=net,
         examples=examples,
@@ -148,13 +148,15 @@ def _warn_if_nearly_all_wrong(decisions: Tensor, labels: Tensor, names: list[str
     )
 
 
-def _check_memory(head: nn.Linear, count: int) -> None:
-    size = head.in_features
-    descriptors = count * size * max(4, head.weight.itemsize)
-    solver = working_bytes(count, size) + 8 * 4 * head.weight.numel()  # and float64 copies of W
+def _check_memory(last_layer: nn.Linear, count: int) -> None:
+    size = last_layer.in_features
+    descriptors = count * size * max(4, last_layer.weight.itemsize)
+    solver = (
+        working_bytes(count, size) + 8 * 4 * last_layer.weight.numel()
+    )  # and float64 copies of W
     advice = "Build the net with a smaller dim, such as dim=8192, or fit on fewer images."
     what = f"Fitting {count:,} descriptors of {size:,} entries"
-    memory.require(descriptors + solver, head.weight.device, what, advice)
+    memory.require(descriptors + solver, last_layer.weight.device, what, advice)
 
 
 def _fold_shift(net: Model) -> Layer:

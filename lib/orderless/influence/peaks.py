@@ -12,6 +12,7 @@ from orderless.influence.geometry import Box, Cells
 BOX_CELLS = 2.5  # a location sees beyond its cell, so a box is at least this wide
 SMALLEST_STEP = 1 / 12  # of the image's mean side: finer cells count as this large
 LEVEL = 0.6  # of the highest value; one level for all favours a sharp peak over a broad one
+REACH = 1.3  # in cells: a peak's neighbours are the eight around it, though cells be uneven
 MOST_OVERLAP = 0.2  # of a box, with an earlier one
 
 
@@ -26,23 +27,24 @@ def peaks(values: Tensor, cells: Cells, floor: float = 0) -> Iterator[Peak]:
 
     No location belongs to two. A box covers at most a quarter of the image, and hides no other.
     """
-    left, centres = values.cpu().double().clamp(min=0), cells.centres
+    remaining = values.cpu().double().clamp(min=0)
+    centres = cells.centres
     steps = cells.strides.clamp(min=SMALLEST_STEP * float(cells.sides.prod().sqrt()))
     boxes: list[Tensor] = []
-    level = LEVEL * left.max()
-    while left.max() > floor:
-        top = int(left.argmax())
-        near = ((centres - centres[top]).abs() <= 1.3 * steps[top]).all(1) & (left > 0)
-        core = near & (left >= level.minimum(left[top]))
+    level = LEVEL * remaining.max()
+    while remaining.max() > floor:
+        top = int(remaining.argmax())
+        near = ((centres - centres[top]).abs() <= REACH * steps[top]).all(1) & (remaining > 0)
+        core = near & (remaining >= level.minimum(remaining[top]))
         sides = (BOX_CELLS * steps[top]).minimum(cells.sides / 2)
-        middle = left[core] @ centres[core] / left[core].sum()
+        middle = remaining[core] @ centres[core] / remaining[core].sum()
         corner = (middle - sides / 2).clamp(min=0).minimum(cells.sides - sides)
         box = torch.cat([corner, corner + sides])
         if all(_overlap(box, other) <= MOST_OVERLAP for other in boxes):
             boxes.append(box)
-            left[near] = 0
+            remaining[near] = 0
             yield Peak(core, near, tuple(box.tolist()))
-        left[top] = 0
+        remaining[top] = 0
 
 
 def _overlap(one: Tensor, other: Tensor) -> float:

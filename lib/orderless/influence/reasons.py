@@ -17,6 +17,7 @@ from orderless.influence.geometry import Box
 from orderless.influence.peaks import LEVEL, Peak, peaks
 
 MOST_REASONS = 3
+CANDIDATES = 5  # the highest peaks, of which those with the most evidence become reasons
 MOST_MATCHES = 3  # of each reason
 SHORTLIST = 6  # training images searched for each reason; each costs a pass through the backbone
 FAINTEST = 0.08  # of the image's strongest evidence on either side; a lower peak is no reason
@@ -64,15 +65,16 @@ def find_reasons(decision: Decision) -> list[Reason]:
     evidence = decision.evidence
     values = (decision.question.sign * evidence * decision.inside).cpu()
     floor = FAINTEST * float(evidence.abs().max())
-    found = islice(peaks(values, decision.cells, floor), MOST_REASONS + 2)
+    found = islice(peaks(values, decision.cells, floor), CANDIDATES)
     strongest = sorted(found, key=lambda peak: -float(values[peak.core].sum()))[:MOST_REASONS]
 
     reasons = []
     for peak, members in zip(strongest, _widened(strongest, values), strict=True):
-        weights = torch.stack([peak.core, members]).to(evidence) * decision.inside
-        core, region = decision.regions.terms.sums(weights)
-        matches = _precedents(decision, core, region)
-        reasons.append(Reason(peak.box, float(weights[1] @ evidence), matches, weights[1]))
+        core_weights = peak.core.to(evidence) * decision.inside
+        weights = members.to(evidence) * decision.inside
+        core_terms, all_terms = decision.regions.terms.sums(torch.stack([core_weights, weights]))
+        matches = _precedents(decision, core_terms, all_terms)
+        reasons.append(Reason(peak.box, float(weights @ evidence), matches, weights))
     return reasons
 
 
@@ -85,7 +87,7 @@ def rest_of(decision: Decision, reasons: list[Reason]) -> float:
 
 
 def _widened(ranked: list[Peak], values: Tensor) -> list[Tensor]:
-    """Lower the level at which neighbours count, for all peaks alike, while their order holds."""
+    """Each peak's locations (n,), with as many faint neighbours as keeps the peaks in order."""
     for level in (0, LEVEL / 3, LEVEL * 2 / 3):
         members = [peak.core | (peak.near & (values >= level * values.max())) for peak in ranked]
         if all(values[a].sum() >= values[b].sum() for a, b in pairwise(members)):
@@ -93,13 +95,16 @@ def _widened(ranked: list[Peak], values: Tensor) -> list[Tensor]:
     return [peak.core for peak in ranked]
 
 
-def _precedents(decision: Decision, core: Tensor, region: Tensor) -> list[Precedent]:
-    """Shortlist training images by descriptor, then rank them by their most similar location."""
+def _precedents(decision: Decision, core_terms: Tensor, all_terms: Tensor) -> list[Precedent]:
+    """Shortlist training images by descriptor, then rank them by their most similar location.
+
+    A reason's terms are summed over its peak, to search by, and over all of it, for the amounts.
+    """
     fit = decision.fit
     # Without what all images share, or any strong feature would look like the region.
     common = F.normalize(fit.mean_descriptor, dim=0)
-    specific = core - common * (common @ core)
-    query = specific if specific.norm() > 1e-3 * core.norm() else core
+    specific = core_terms - common * (common @ core_terms)
+    query = specific if specific.norm() > 1e-3 * core_terms.norm() else core_terms
 
     eligible = _teachers(decision).to(query.device)
     similarity = (fit.descriptors @ query).masked_fill(~eligible, -torch.inf)
@@ -110,7 +115,7 @@ def _precedents(decision: Decision, core: Tensor, region: Tensor) -> list[Preced
         by_location = train.terms.projections(query)
         peak = next(peaks(by_location, train.cells), None)
         if peak is not None:
-            shared = train.terms.projections(region).cpu()[peak.core].sum()
+            shared = train.terms.projections(all_terms).cpu()[peak.core].sum()
             amount = float(decision.beta[index]) * float(shared)
             precedent = Precedent(index, label, peak.box, amount, name, image)
             closeness[precedent] = float(by_location.max())

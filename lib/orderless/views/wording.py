@@ -70,7 +70,7 @@ def sums(account: Account) -> list[str]:
     parts = [f"the photo {elsewhere}"]
     if account.reasons:
         count = len(account.reasons)
-        regions = ["region 1", "regions 1 and 2", "regions 1 to 3"][count - 1]
+        regions = {1: "region 1", 2: "regions 1 and 2"}.get(count, f"regions 1 to {count}")
         together = _effect(sum(reason.amount for reason in account.reasons), plural=count > 1)
         parts = [f"{regions} {together}", f"the rest of the photo {elsewhere}"]
     if decision.unlocated:
@@ -80,7 +80,8 @@ def sums(account: Account) -> list[str]:
     sentences = [f"{score} is {_number(decision.score)}: {', '.join(parts)}."]
     if decision.leftover:
         leftover = _number(abs(decision.leftover))
-        sentences.append(f"The training images account for all but {leftover} of it.")
+        whole = "it" if decision.question.region is None else "what the chosen region adds"
+        sentences.append(f"The training images account for all but {leftover} of {whole}.")
     if caution := note(decision):
         sentences.append(caution)
     return sentences
