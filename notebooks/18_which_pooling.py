@@ -503,7 +503,7 @@ for backbone in BACKBONES:
 show_table(study, pd.DataFrame(advice).T.rename_axis("frozen backbone"), "which_pooling_advice")
 
 # %% [markdown]
-# On ResNet-50 the test photos do not bear the pick out, nor any other: keep the mean there.
+# The rule can miss: on ResNet-50 it picks the max, which does no better on the test photos.
 #
 # This is advice for a frozen backbone. One that is fine-tuned adapts to its pool, and we have not
 # compared these pools there. [The manual](../docs/timm.md) shows how to put a pool into a timm
