@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import psutil
 import torch
 
-OWN_CGROUP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+OWN_CGROUP = Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
 
 
 class TooLargeError(MemoryError, ValueError):
@@ -15,19 +17,16 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + reusable
-    import psutil
-
     used = psutil.Process().memory_info().rss
-    return min(
-        [psutil.virtual_memory().available, *(max(0, limit - used) for limit in _cgroup_limits())]
-    )
+    allowed = [max(0, limit - used) for limit in _cgroup_limits()]
+    return min([psutil.virtual_memory().available, *allowed])
 
 
 def _cgroup_limits() -> list[int]:
     """What Docker or Slurm allows this process. psutil sees only the whole machine."""
     listed = OWN_CGROUP.read_text() if OWN_CGROUP.exists() else ""
-    own = Path(listed.partition("0::/")[2].partition("\n")[0])
-    files = [CGROUPS / group / "memory.max" for group in (own, *own.parents)]
+    cgroup = Path(listed.partition("0::/")[2].partition("\n")[0])
+    files = [CGROUPS / group / "memory.max" for group in (cgroup, *cgroup.parents)]
     texts = [file.read_text().strip() for file in files if file.exists()]
     return [int(text) for text in texts if text.isdigit()]
 

@@ -39,25 +39,26 @@ def describe_all(
     if not len(data):
         raise ValueError("the data set is empty")
     on_cpu = torch.device(device).type == "cpu"
-    if workers is None:  # spawned workers would rerun a caller's script that has no main guard
-        forks = (
-            multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-        ) == "fork"
-        workers = min(LOADERS, os.cpu_count() or 1) if forks and not on_cpu else 0
-    # With a generator of its own, the loader leaves torch's random numbers alone.
-    options: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator()}
-    samples = DataLoader(data, batch_size=None, num_workers=workers, **options)
+    if workers is None:
+        workers = 0 if on_cpu else _usual_workers()
+    samples = DataLoader(
+        data,
+        batch_size=None,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        generator=torch.Generator(),  # so that it leaves torch's random numbers alone
+    )
     text = progress if isinstance(progress, str) else "Describing images"
     found = None
-    with tqdm(desc=text, total=len(data), leave=False, disable=not progress) as done:
+    with tqdm(desc=text, total=len(data), leave=False, disable=not progress) as bar:
         for batch in _batches(samples, BATCH_PIXELS["cpu" if on_cpu else "other"], seen):
-            images = torch.stack([*batch.values()]).to(device)
+            images = torch.stack(list(batch.values())).to(device)
             with blaming(f"image {min(batch)}", images[0]):
                 rows = describe(images)
             if found is None:  # allocated once: small pieces would fragment the heap
                 found = rows.new_empty(len(data), *rows.shape[1:])
-            found[[*batch]] = rows
-            done.update(len(batch))
+            found[list(batch)] = rows
+            bar.update(len(batch))
     assert found is not None
     return found
 
@@ -76,6 +77,12 @@ def blaming(name: str, image: Tensor) -> Iterator[None]:
         ) from error
 
 
+def _usual_workers() -> int:
+    """None where they are spawned, since they would rerun a script that has no main guard."""
+    method = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    return min(LOADERS, os.cpu_count() or 1) if method == "fork" else 0
+
+
 def _unchanged(sample: Any) -> Any:
     return sample
 
@@ -83,12 +90,14 @@ def _unchanged(sample: Any) -> Any:
 def _batches(
     samples: Iterable[Any], pixels: int, seen: Callable[[int, Any], None] | None
 ) -> Iterator[dict[int, Tensor]]:
+    """Images of one size by their indices, with about this many pixels together."""
     waiting: dict[torch.Size, dict[int, Tensor]] = {}
     for index, sample in enumerate(samples):
         if seen:
             seen(index, sample)
         image = sample[0].clone()  # a data set may reuse its buffer
-        (alike := waiting.setdefault(image.shape, {}))[index] = image
+        alike = waiting.setdefault(image.shape, {})
+        alike[index] = image
         # A tiny image's descriptor may be as long as a large one's.
         if len(alike) * max(image[0].numel(), 64**2) >= pixels:
             yield waiting.pop(image.shape)

@@ -16,6 +16,13 @@ from orderless.explanation import Explanation
 from orderless.views import cards, wording
 
 CELLS = 12  # ipywidgets reports no mouse position, so clear buttons tile the image
+GRID = {
+    "grid_template_columns": f"repeat({CELLS}, minmax(0, 1fr))",
+    "grid_template_rows": f"repeat({CELLS}, minmax(0, 1fr))",
+    "flex": "none",
+    "overflow": "hidden",
+    "margin": "0 12px 8px 0",
+}
 HINT = "Run this cell in JupyterLab to use the explorer."
 # A reopened notebook has lost the widget. These rules then show the hint in place of an error.
 HINT_RULES = """<style>
@@ -40,33 +47,31 @@ class Explorer(widgets.VBox):
         self.examples = explainer.examples_of(test_set, labelled=False)
         self.centre: tuple[float, float] | None = None
 
-        wide = {"width": "auto", "min_width": "280px", "max_width": "100%"}
-        photos = _numbered(self.examples.files or [f"image {k}" for k in range(len(test_set))])
-        self.photo = widgets.Dropdown(description="Image", options=photos, layout=wide)
+        files = self.examples.files or [f"image {index}" for index in range(len(test_set))]
         classes = [("the prediction", -1), *_numbered(explainer.class_names)]
+        wide = {"width": "auto", "min_width": "280px", "max_width": "100%"}
+        self.photo = widgets.Dropdown(description="Image", options=_numbered(files), layout=wide)
         self.target = widgets.Dropdown(description="Class", options=classes, layout=wide)
         self.against = widgets.Checkbox(description="Evidence against", indent=False)
         self.against.layout.width = "auto"
         self.side = widgets.IntSlider(25, min=5, max=100, description="Region (%)")
         self.side.continuous_update = False
         self.whole = widgets.Button(description="Whole image")
-        self.status, self.matches = widgets.HTML(), widgets.VBox(layout={"flex": "1 1 480px"})
+        controls = [self.photo, self.target, self.against, self.side, self.whole]
+
+        self.status = widgets.HTML()
+        self.matches = widgets.VBox(layout={"flex": "1 1 480px"})
         self.view = widgets.Image(format="png", layout={"grid_area": "1 / 1 / -1 / -1"})
         self.view.layout.margin = "0"
         self.cells = [self._cell(row, column) for row, column in product(range(CELLS), repeat=2)]
-        tracks = f"repeat({CELLS}, minmax(0, 1fr))"
-        grid = {"grid_template_columns": tracks, "grid_template_rows": tracks, "flex": "none"}
-        self.canvas = widgets.GridBox(
-            [self.view, *self.cells], layout=grid | {"overflow": "hidden", "margin": "0 12px 8px 0"}
-        )
+        self.canvas = widgets.GridBox([self.view, *self.cells], layout=GRID)
 
         self.photo.observe(partial(self.select, None), "value")
         self.whole.on_click(partial(self.select, None))
         self.side.observe(self._resize, "value")
-        for control in (self.target, self.against):
-            control.observe(self.refresh, "value")
+        self.target.observe(self.refresh, "value")
+        self.against.observe(self.refresh, "value")
         wrapping = partial(widgets.Box, layout={"flex_flow": "row wrap"})
-        controls = [self.photo, self.target, self.against, self.side, self.whole]
         super().__init__([wrapping(controls), self.status, wrapping([self.canvas, self.matches])])
         self.add_class("orderless-explorer")
         self.refresh()
@@ -81,7 +86,8 @@ class Explorer(widgets.VBox):
         try:
             self._explain()
         except Exception as error:  # Jupyter would hide a callback's error in its log
-            self.status.value, self.matches.children = html.escape(f"Failed: {error}"), []
+            self.status.value = html.escape(f"Failed: {error}")
+            self.matches.children = []
 
     def _resize(self, _: Any) -> None:
         """With no region yet, start one on the first reason."""

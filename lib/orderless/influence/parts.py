@@ -30,7 +30,8 @@ class Parts:
                 "a batch-norm head shifts the descriptor, which no part accounts for; "
                 "pass explainer.net, in which the shift is part of the bias"
             )
-        self._net, self._regions = net, regions_of(net, pixels)
+        self._net = net
+        self._regions = regions_of(net, pixels)
         self.descriptor = self._regions.descriptor
         self._weights = self._regions.cells.coverage(masks.cpu().double()).to(self.descriptor)
         self.area = self._weights.mean(1)

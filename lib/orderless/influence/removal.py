@@ -31,7 +31,8 @@ class LeaveOneOut:
         what = f"Estimating removal for {count:,} examples of {classes} classes"
         size = 8 * (3 * classes * count**2 + 4 * count * classes**2 + descriptors.numel())
         memory.require(size, beta.device, what, 'Use order="specific", or fewer images.')
-        self.mean, self.penalty = descriptors.double().mean(0), l2 * count
+        self.mean = descriptors.double().mean(0)
+        self.penalty = l2 * count
         self.centred = descriptors - self.mean
         self.kernel = self.centred @ self.centred.T / self.penalty
         self.bias_variance = FREE_BIAS * max(1, float(self.kernel.diagonal().mean()))
@@ -44,9 +45,9 @@ class LeaveOneOut:
 
         # Each example's own block of J H⁻¹ Jᵀ: how freely its logits follow its own gradient.
         pulled = self.inverses @ self.kernel
-        alone = self.kernel.diagonal() - torch.stack([(own * self.kernel).sum(0) for own in pulled])
-        for own in pulled:
-            own.copy_(torch.linalg.solve_triangular(self.coupling, own, upper=False))
+        alone = self.kernel.diagonal() - torch.stack([(one * self.kernel).sum(0) for one in pulled])
+        for of_class in pulled:
+            of_class.copy_(torch.linalg.solve_triangular(self.coupling, of_class, upper=False))
         leverage = alone.T.diag_embed() + torch.einsum("cnk,dnk->kcd", pulled, pulled)
         curvature = p.diag_embed() - p[:, :, None] * p[:, None]
         identity = torch.eye(classes).to(p)
@@ -79,10 +80,13 @@ class LeaveOneOutByClass:
     """
 
     def __init__(self, descriptors: Tensor, beta: Tensor, l2: float) -> None:
-        count, what = len(beta), f"Estimating removal for {len(beta):,} examples"
+        count = len(beta)
+        what = f"Estimating removal for {count:,} examples"
         size = (4 + 3 * 8 + 4 * KEPT_CLASSES) * count**2
         memory.require(size, beta.device, what, 'Use order="specific", or fewer images.')
-        self.descriptors, self.mean, self.penalty = descriptors, descriptors.mean(0), l2 * count
+        self.descriptors = descriptors
+        self.mean = descriptors.mean(0)
+        self.penalty = l2 * count
         self.residuals = beta * self.penalty
         self.kernel = descriptors.new_zeros(count, count)
         for block in centred_columns(descriptors, self.mean):

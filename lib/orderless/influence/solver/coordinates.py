@@ -21,7 +21,9 @@ class Rotated:
     """A float64 matrix x whose columns are about orthogonal, and the last of them ones."""
 
     def __init__(self, x: Tensor) -> None:
-        self.x, self.squares, self.columns = x, x.square(), x.shape[1]
+        self.x = x
+        self.squares = x.square()
+        self.columns = x.shape[1]
         self.single = x.float()  # for `rough` products
         self.squared_norms = self.squares[:, :-1].sum(1)
 
@@ -88,8 +90,8 @@ class InPlace:
         if rough:
             result += r.T.to(self.single) @ self.single
         else:
-            for rows, own in zip(_rows(self.z), _rows(r, like=self.z), strict=True):
-                result.addmm_(own.T, rows.double())
+            for rows, r_rows in zip(_rows(self.z), _rows(r, like=self.z), strict=True):
+                result.addmm_(r_rows.T, rows.double())
         return torch.cat([result.T, total])
 
     def preconditioner(self, weights: Tensor, penalty: Tensor) -> Preconditioner:
