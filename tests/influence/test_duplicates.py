@@ -86,3 +86,11 @@ def test_groups_are_connected_components(pairs):
         low, high = sorted((expected[first], expected[second]))
         expected = [low if group == high else group for group in expected]
     assert groups_of(torch.tensor(pairs).long().view(-1, 2), 12).tolist() == expected
+
+
+def test_subjects_at_a_fixed_cameras_rim_are_not_taken_for_captions():
+    (scene,) = scenes(1)
+    photos = [noisy(scene) for _ in range(8)]
+    for number, animal in enumerate(scenes(8, (10, 12))):
+        photos[number][:, 3:13, 8 + 13 * number : 20 + 13 * number] = animal.round()
+    assert groups(photos) == list(range(8))
