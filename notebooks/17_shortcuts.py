@@ -442,7 +442,8 @@ show_table(study, found_in_cifair, "shortcuts_cifair")
 
 # %% [markdown]
 # Are the unlisted ones false alarms? Here is a random sample of them, so that you can judge. With
-# the `standard` profile, nearly all show the same shot, cropped, mirrored or recoloured.
+# the `standard` profile nearly all show the same shot, cropped, mirrored or recoloured. That
+# judgement is model-labelled.
 
 # %% tags=["photos"]
 small_photos = load_judged(SMALL.data)
