@@ -30,7 +30,7 @@ lint: $(SETUP)
 	$(if $(VENV),$(VENV)/$(BIN)/)lint-imports --no-cache
 
 check: lint
-	$(RUN) pytest -q --numprocesses 2 --dist worksteal -m "not slow"
+	OMP_NUM_THREADS=1 $(RUN) pytest -q --numprocesses 2 --dist worksteal -m "not slow"
 
 test: lint
 	$(RUN) pytest -q --numprocesses 2 --dist worksteal

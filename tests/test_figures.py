@@ -39,6 +39,7 @@ def test_the_table_has_measurements(name):
     assert pd.read_csv(FIGURES / f"{name}.csv").map(lambda cell: "±" in str(cell)).any(axis=None)
 
 
+@pytest.mark.slow
 def test_all_but_the_photos_redraw_without_data(checkout):
     for folder in ("notebooks", "data/results", "figures"):
         shutil.copytree(FIGURES.parent / folder, checkout / folder, dirs_exist_ok=True)

@@ -70,6 +70,7 @@ def execute(checkout, code, *arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_failed_assertion_fails_the_run(checkout):
     done = execute(checkout, 'assert profile != "quick", "the claim is false"', "--jobs", "2")
     assert done.returncode == 1
@@ -77,6 +78,7 @@ def test_a_failed_assertion_fails_the_run(checkout):
     assert not (checkout / "notebooks/01_toy.ipynb").exists()
 
 
+@pytest.mark.slow
 def test_progress_is_shown_but_not_saved(checkout):
     code = (
         "from lab.show.progress import progress\n"
@@ -90,12 +92,14 @@ def test_progress_is_shown_but_not_saved(checkout):
     assert cells(saved) == cells(saved.with_suffix(".py"))
 
 
+@pytest.mark.slow
 def test_a_misspelt_papermill_parameter_is_an_error(checkout):
     nbformat.write(jupytext.read(ROOT / "notebooks/02_mnist.py"), checkout / "in.ipynb")
     with pytest.raises(papermill.PapermillExecutionError, match="no parameter seed, only profile"):
         papermill.execute_notebook("in.ipynb", "out.ipynb", {"profile": "quick", "seed": 1})
 
 
+@pytest.mark.slow
 def test_make_report_leaves_one_page_in_which_names_stay_text(tmp_path):
     photos, names = tmp_path / "it's $(my) photos", ["<b>$a$", "犬 & co"]
     for number in range(12):

@@ -52,6 +52,7 @@ def test_notebooks_use_public_names_or_lab():
 
 
 @pytest.mark.parametrize("page", ["alpha", "influence", "your-model", "shortcuts", "timm"])
+@pytest.mark.slow
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     text = (Path(__file__).parents[1] / f"docs/{page}.md").read_text("utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

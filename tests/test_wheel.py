@@ -6,6 +6,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 PROGRAM = r"""
 import doctest, importlib, pkgutil, re, sys
@@ -29,6 +31,7 @@ exec("".join(re.findall(r"```python\n(.*?)```", Path(sys.argv[1]).read_text("utf
 """
 
 
+@pytest.mark.slow
 def test_the_readmes_and_the_docstrings_examples_run(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True)

@@ -59,6 +59,7 @@ def test_gradients_and_terms(locations):
     assert_close(pool.terms(x), (slopes * x)[0].T)  # the pool is linear while the order holds
 
 
+@pytest.mark.slow
 def test_half_precision_compiling_and_an_empty_batch():
     pool, x = GlobalSortedPool(6), torch.randn(2, 6, 4, 4)
     assert_close(torch.compile(pool, fullgraph=True, backend="aot_eager")(x), pool(x))

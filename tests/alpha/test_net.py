@@ -20,6 +20,7 @@ def small(**options):
 
 
 @heads
+@pytest.mark.slow
 def test_it_learns(options, device):
     net = small(**options).to(device)
     labels = torch.arange(12, device=device) % 3
@@ -66,6 +67,7 @@ def test_a_mask_hides_padding():
 
 
 @heads
+@pytest.mark.slow
 def test_export_with_any_batch(options):
     net, x = small(**options).eval(), torch.rand(5, 3, 16, 24)
     batch = {"images": {0: torch.export.Dim("batch", max=1024)}}
@@ -76,6 +78,7 @@ def test_export_with_any_batch(options):
 @pytest.mark.parametrize(
     ("options", "backend"), [(HEADS[2], "inductor"), *((head, "aot_eager") for head in HEADS)]
 )
+@pytest.mark.slow
 def test_compile_in_one_graph(options, backend, device):
     torch.compiler.reset()
     net, x = small(**options).eval().to(device), torch.rand(2, 3, 16, 24, device=device)
@@ -100,6 +103,7 @@ def test_compile_in_one_graph(options, backend, device):
         ("levit_128s", {}, (384, 4, 4)),
     ],
 )
+@pytest.mark.slow
 def test_timm_backbones_take_any_size(name, options, shape):
     net = AlphaNet.from_timm(name, 3, pretrained=False, dim=16, **options)
     assert all(module.training for module in net.modules())
@@ -116,6 +120,7 @@ def test_a_transformers_map_is_its_normalised_patch_tokens():
 
 
 @pytest.mark.parametrize("name", ["resnet18", "vgg11", "efficientnet_b0"])
+@pytest.mark.slow
 def test_the_cell_offset_is_the_centre_of_the_receptive_field(name):
     stage = {"resnet18": 2, "vgg11": 3, "efficientnet_b0": 2}[name]  # each has stride 8
     net = AlphaNet.from_timm(name, 2, pretrained=False, dim=8, stage=stage).eval()

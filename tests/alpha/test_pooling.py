@@ -214,6 +214,7 @@ def test_deterministic_mode_and_an_empty_batch(kind, device, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
 @pytest.mark.parametrize("root", ["None", "SignedSqrtNorm()"])
+@pytest.mark.slow
 def test_a_wide_batch_trains_in_under_500_mb(root):
     code = f"""
 import psutil, re, torch

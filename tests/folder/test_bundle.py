@@ -26,6 +26,7 @@ def explainer(add, tmp_path):
     return explainer
 
 
+@pytest.mark.slow
 def test_the_manuals_lines_work_in_a_new_process_without_the_photos(explainer, add, tmp_path):
     add(".", 1, ".jpg")[0].rename(tmp_path / "new photo.jpg")
     expected = explainer.explain(explainer.train_set.read(tmp_path / "new photo.jpg"))
@@ -103,6 +104,7 @@ def test_a_forgotten_option_is_refused_and_permissions_stay(explainer, tmp_path)
     assert load(saved).l2 == explainer.l2
 
 
+@pytest.mark.slow
 def test_a_hub_backbone_loads_without_the_network(explainer, tmp_path):
     name = "hf-hub:timm/resnet18.a1_in1k"
     net = AlphaNet.from_timm(name, 2, pretrained=False, alpha=None)

@@ -126,6 +126,7 @@ def test_a_lossless_copy_of_a_large_jpeg_reads_the_same(tmp_path):
     assert read_photo(tmp_path / "a.jpg", 64).equal(read_photo(tmp_path / "a.png", 64))
 
 
+@pytest.mark.slow
 def test_without_its_extra_a_heic_is_listed_with_the_command(add, tmp_path):
     add("a", 3), add("b", 2), add("b", 1, ".avif")
     shutil.copy(Path(__file__).with_name("turned.heic"), tmp_path / "photos/a/phone.jpg")

@@ -78,6 +78,7 @@ TOKENS = {
 
 
 @pytest.mark.parametrize("family", MEANS)
+@pytest.mark.slow
 def test_a_mean_head_needs_no_configuration(family):
     model = shaken(MEANS[family]())
     e = check(fit(model, photos()), model, photos(1)[0][0])

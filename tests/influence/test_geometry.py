@@ -27,6 +27,7 @@ def cells_of(net, size):
         ("swin_tiny_patch4_window7_224", (194, 259), 32, (16, 16)),
     ],
 )
+@pytest.mark.slow
 def test_cells_are_centred_where_the_layers_put_them(name, size, stride, first):
     cells = cells_of(AlphaNet.from_timm(name, 2, pretrained=False, alpha=None), size)
     for edges, centre, pixels in zip(cells.edges[0], first, size, strict=True):

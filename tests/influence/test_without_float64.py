@@ -79,6 +79,7 @@ def everything(net, train_set, path, **options):
 
 
 @pytest.mark.parametrize("refit", [True, False])
+@pytest.mark.slow
 def test_it_explains_as_on_the_cpu(make_net, train_set, refit, tmp_path, monkeypatch):
     net = make_net().eval()
     nn.init.normal_(net.classifier.weight)

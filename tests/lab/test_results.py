@@ -16,6 +16,7 @@ def record(key):
     return {"key": key, "config": {}, "rows": [{"error": 1.5}], **facts}
 
 
+@pytest.mark.slow
 def test_two_writers_lose_nothing(tmp_path):
     path, keys = tmp_path / "sweep.jsonl", [str(n) for n in range(40)]
     with ProcessPoolExecutor(2, get_context("spawn")) as writers:

@@ -34,6 +34,7 @@ def test_parameters_replace_the_defaults(tmp_path, capsys):
         run_script(source, {"c": 3})
 
 
+@pytest.mark.slow
 def test_lab_is_found_beside_the_script_and_by_its_workers(checkout):
     """As when orderless comes from a wheel: -S leaves out the editable install's paths."""
     shutil.copytree(NOTEBOOKS / "lab", checkout / "notebooks/lab")
@@ -45,6 +46,7 @@ def test_lab_is_found_beside_the_script_and_by_its_workers(checkout):
     assert printed.splitlines()[-1] == str(checkout / "notebooks/lab/__init__.py")
 
 
+@pytest.mark.slow
 def test_two_processes_agree_on_the_hashes_and_on_alpha(checkout):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]

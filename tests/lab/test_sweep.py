@@ -123,12 +123,14 @@ def test_a_diverged_run_is_stored_and_shown(checkout, capsys):
     assert f"{estimate([1.0, 3.0, math.nan])}" == "2.0 ± 12.7 (1 of 3 diverged)"
 
 
+@pytest.mark.slow
 def test_local_processes_agree_with_this_one():
     here, there = toy_sweep(), toy_sweep(retrain=True, executor="local")
     assert_frame_equal(here, there, check_exact=True)
 
 
 @pytest.mark.parametrize("gpus", [None, "3,GPU-1f"])
+@pytest.mark.slow
 def test_a_local_process_sees_this_ones_gpus(gpus, monkeypatch):
     @dataclass(frozen=True)
     class Run:

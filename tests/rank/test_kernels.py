@@ -84,6 +84,7 @@ def geometries(draw, least_taps):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.slow
 def test_any_geometry_with_ties_nan_and_infinities(backend, weighted):
     @settings(max_examples=150 if backend == "cpu" else 25)
     @given(geometries(4), st.sampled_from(["smooth", "ties", "special"]), st.booleans())
@@ -98,6 +99,7 @@ def test_any_geometry_with_ties_nan_and_infinities(backend, weighted):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.slow
 def test_every_dtype(backend, dtype, channels_last):
     window = make_window(2, 3, 2, 1, 1, False)
     for kind in ("smooth", "special"):
@@ -109,6 +111,7 @@ def test_every_dtype(backend, dtype, channels_last):
     ("kernel", "ranks", "weighted"),
     [((1, 2), 1, True), ((1, 2), 2, False), (3, 9, True), (16, 4, True), ((1, 257), 4, False)],
 )
+@pytest.mark.slow
 def test_small_and_large_windows(backend, kernel, ranks, weighted):
     """256 taps is the most that a byte can number."""
     window = make_window(2, kernel, None, 0, 1, False)
@@ -167,6 +170,7 @@ def test_triton_with_wide_offsets_and_several_partial_sums(monkeypatch, channels
 
 @needs_triton
 @pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.slow
 def test_triton_compiles(capability):
     script = Path(__file__).with_name("compile_triton.py")
     done = subprocess.run([sys.executable, script, str(capability)], capture_output=True, text=True)
@@ -174,6 +178,7 @@ def test_triton_compiles(capability):
     assert done.stdout.count(f"sm_{capability}") == 10
 
 
+@pytest.mark.slow
 def test_more_than_two_to_the_31_elements(device):
     free = psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info()[0]
     if free < 12 * 2**30:

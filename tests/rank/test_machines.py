@@ -36,6 +36,7 @@ def pooled(conversion="float()", **variables):
     )
 
 
+@pytest.mark.slow
 def test_with_nowhere_to_cache(tmp_path):
     shutil.copytree(
         Path(orderless.__file__).parent, tmp_path / "orderless", ignore=lambda *_: ["__pycache__"]
@@ -45,6 +46,7 @@ def test_with_nowhere_to_cache(tmp_path):
     assert pooled(PYTHONPATH=tmp_path, HOME=tmp_path / "home").stdout == "3.0\n"
 
 
+@pytest.mark.slow
 def test_half_precision_without_f16c_and_then_a_damaged_cache(tmp_path):
     machine = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": tmp_path}
     assert pooled("half()", **machine).stdout == "3.0\n"
@@ -53,6 +55,7 @@ def test_half_precision_without_f16c_and_then_a_damaged_cache(tmp_path):
     assert f"delete the folder {tmp_path}" in pooled("half()", **machine).stderr
 
 
+@pytest.mark.slow
 def test_a_vector_is_as_wide_as_the_registers_that_numba_compiles_for():
     command = [sys.executable, "-c", f"from {simd.__name__} import LANES; print(LANES)"]
     for features, lanes in {"+avx2": 8, "+avx2,+avx512f": 16}.items():

@@ -118,6 +118,7 @@ def test_jvp_and_jacobians(inputs):
         torch.testing.assert_close(*(jacobian(f, (0, 1))(*inputs) for f in (mixed, plain)))
 
 
+@pytest.mark.slow
 def test_compile_as_one_graph_for_any_size(net, device):
     compiled = torch.compile(net.to(device), fullgraph=True, dynamic=True)
     for shape in [(2, 3, 9, 8), (5, 3, 12, 15)]:
@@ -135,6 +136,7 @@ def test_export(net, strict, tmp_path):
     assert torch.equal(torch.export.load(tmp_path / "net.pt2").module()(x), net(x))
 
 
+@pytest.mark.slow
 def test_onnx(net, tmp_path):
     path, shapes = tmp_path / "net.onnx", ({0: "batch", 2: "height", 3: "width"},)
     torch.onnx.export(net.eval(), (torch.randn(2, 3, 9, 8),), path, dynamic_shapes=shapes)

@@ -15,6 +15,8 @@ from orderless.explainer import Explainer
 from orderless.explanation import Explanation
 from orderless.views import cards, wording
 
+__all__ = ["Explorer"]
+
 CELLS = 12  # ipywidgets reports no mouse position, so clear buttons tile the image
 GRID = {
     "grid_template_columns": f"repeat({CELLS}, minmax(0, 1fr))",
