@@ -112,6 +112,7 @@ tables = {name: pd.DataFrame(rows) for name, rows in found.tables.items()}
 CLASSES = np.array(photos.class_names, dtype=object)
 decided, truth = found.probabilities[found.counted].argmax(1), test.labels[found.counted]
 copies = int((~found.counted).sum())
+untested = len(CLASSES) - len(truth.unique())
 strange = {
     name: int(tables[name].unfamiliar.sum())
     for name in ("predictions", "labelled")
@@ -124,6 +125,7 @@ actions = {
     "Check the [suspect labels](#Suspect-labels)": len(found.suspects),
     "Remove the [near-duplicates](#Duplicates), in pairs": len(found.duplicates),
     "Distrust the decisions on [unfamiliar photos](#Unfamiliar-photos)": sum(strange.values()),
+    "Add different photos to the classes that have none in this score": untested,
     "See why files or rows were [left out](#Left-out)": len(left_out),
 }
 steps = [f"1. **{action}:** {count:,}." for action, count in actions.items() if count]

@@ -18,12 +18,24 @@ def test_a_photo_and_its_mirror_image_stay_on_one_side(add, tmp_path):
     assert not train & test
 
 
-def test_a_class_of_one_picture_cannot_be_tested(add, tmp_path):
-    add("gull", 4)
-    (path,) = add("tern", 1)
+def add_one_picture_thrice(add, name):
+    (path,) = add(name, 1)
     for turn in (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180):
         Image.open(path).transpose(turn).save(path.with_stem(turn.name))
-    with pytest.raises(ValueError, match=r"no photo of 'tern' can be held out.*copies"):
+
+
+def test_a_class_of_one_picture_is_trained_on_but_not_tested(add, tmp_path):
+    add("gull", 4)
+    add_one_picture_thrice(add, "empty")
+    with pytest.warns(UserWarning, match=r"no photo of 'empty' can be held out.*copies"):
+        found = survey(tmp_path / "photos", tmp_path / "out", 48, progress=False)
+    assert (found.train.labels.bincount().tolist(), found.test.labels.tolist()) == ([3, 3], [1])
+
+
+def test_nothing_to_test_is_refused(add, tmp_path):
+    add_one_picture_thrice(add, "gull")
+    add_one_picture_thrice(add, "tern")
+    with pytest.raises(ValueError, match="no photo of 'gull', 'tern' can be held out"):
         survey(tmp_path / "photos", tmp_path / "out", 48, progress=False)
 
 

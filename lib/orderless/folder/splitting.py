@@ -1,5 +1,6 @@
 """Hold out a quarter of each class, with all copies of a picture on one side."""
 
+import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -34,10 +35,12 @@ def held_out_quarter(classes: dict[Path, str], progress: bool) -> set[Path]:
             held_out.update(group)
 
     untested = sorted(set(classes.values()) - {classes[path] for path in held_out})
-    if untested:
-        raise ValueError(
-            f"no photo of {', '.join(map(repr, untested))} can be held out for a test: they are "
-            "copies of one another, or of too few pictures. Add different photos, or move that "
-            "class out."
-        )
+    problem = (
+        f"no photo of {', '.join(map(repr, untested))} can be held out for a test: they are copies "
+        "of one another, or of too few pictures. Add different photos."
+    )
+    if not held_out:
+        raise ValueError(problem)
+    if untested:  # such as a camera trap's empty frames, which the other classes still need
+        warnings.warn(problem, stacklevel=3)
     return held_out
