@@ -26,6 +26,8 @@ def load_judged(name: str) -> Judged:
     """Of "cifar-10". For "mnist-sample", ten test digits are replaced by training ones."""
     train, test = (TensorDataset(*each.batch(slice(None))) for each in load_small_photos(name))
     if name == "mnist-sample":
+        # The sample is sorted by class, but any first part of CIFAR-10 has every class.
+        train = TensorDataset(*train[torch.arange(len(train)).view(10, -1).T.flatten()])
         first = torch.arange(10)
         test.tensors[0][first] = train.tensors[0][first]
         return Judged(train, test, pd.DataFrame({"train": first, "test": first, "same_shot": True}))
