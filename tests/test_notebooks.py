@@ -82,8 +82,9 @@ def test_a_failed_assertion_fails_the_run(checkout):
 def test_progress_is_shown_but_not_saved(checkout):
     code = (
         "from lab.show.progress import progress\n"
-        "from tqdm.auto import tqdm\n"
-        'print(sum(tqdm(progress(range(5), description="adding"), "a widget", leave=False)))'
+        "from tqdm import tqdm\n"
+        'numbers = list(tqdm(range(5), "on stderr", leave=False))\n'
+        'print(sum(progress(numbers, description="adding")))'
     )
     done = execute(checkout, code, "--profile", "standard", "01")
     assert "adding:" in done.stdout and "encryption" not in done.stderr

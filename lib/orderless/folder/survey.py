@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
+from tqdm import tqdm
 from tqdm.contrib.concurrent import thread_map
 
 from orderless.folder.copies import COPIES, UnreadableError, prune_copies, write_copy
@@ -135,7 +136,13 @@ def _for_each(
     paths = [file.path for file in files]
     threads = torch.get_num_threads()
     results = thread_map(
-        work, paths, max_workers=threads, desc=title, leave=False, disable=not progress
+        work,
+        paths,
+        max_workers=threads,
+        desc=title,
+        tqdm_class=tqdm,
+        leave=False,
+        disable=not progress,
     )
     return dict(zip(files, results, strict=True))
 

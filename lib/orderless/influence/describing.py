@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 BATCH_PIXELS = {"cpu": 4 * 224**2, "other": 64 * 224**2}  # a CPU's caches favour small batches
 LOADERS = 8  # the most processes that read images for a GPU

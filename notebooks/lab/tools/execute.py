@@ -5,7 +5,6 @@ replaces the committed .ipynb with a tidied copy.
 """
 
 import argparse
-import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -24,7 +23,6 @@ from lab.show.progress import PROGRESS_LINE
 from orderless.files import replacing
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
-BAR_CLOCK = re.compile(r"\[[\d:]+[<,]")  # as in tqdm's "0/5 [00:00<?, ?it/s]"
 # Without the blank lines, jupytext sees a conflict and refuses a notebook newer than its script.
 KEPT = ("tags", "lines_to_next_cell")
 ENCRYPTED = Config(KernelManager={"transport_encryption": "auto"})
@@ -69,7 +67,6 @@ def tidied(notebook: NotebookNode) -> NotebookNode:
 
 def _tidied_outputs(outputs: list[NotebookNode], count: int) -> list[NotebookNode]:
     kept: list[NotebookNode] = []
-    outputs = [output for output in outputs if not _is_widget_bar(output)]
     for stream, group in groupby(outputs, lambda output: output.get("name")):
         if stream is None:
             kept += group
@@ -80,12 +77,6 @@ def _tidied_outputs(outputs: list[NotebookNode], count: int) -> list[NotebookNod
         if "execution_count" in output:
             output.execution_count = count
     return kept
-
-
-def _is_widget_bar(output: NotebookNode) -> bool:
-    """Is this one of the library's progress bars, which are widgets in a kernel?"""
-    data = output.get("data", {})
-    return WIDGET in data and bool(BAR_CLOCK.search(data.get("text/plain", "")))
 
 
 def main() -> None:

@@ -21,8 +21,6 @@ from orderless.files import replacing, status_of
 from orderless.folder.ownership import REPORT, check_output
 
 TEXTS = ("folder", "output", "labels", "unlabelled", "ignore", "backbone")
-# papermill can forward text to the terminal, but not the widgets that tqdm would choose.
-TEXT_BARS = "--IPKernelApp.exec_lines=import tqdm.auto; tqdm.auto.tqdm = tqdm.std.tqdm"
 CELL_COUNTER = {"bar_format": "Step {n} of {total}", "leave": False}  # short, so a bar covers it
 PAGE_SETTINGS = {
     "TagRemovePreprocessor": {"remove_cell_tags": ["not-in-report"]},
@@ -51,7 +49,6 @@ def main() -> None:
                 Path(scratch, "report.ipynb"),
                 _parameters(),
                 config=ENCRYPTED,
-                extra_arguments=[TEXT_BARS],
                 progress_bar=CELL_COUNTER,
                 stderr_file=sys.stderr,
             )
