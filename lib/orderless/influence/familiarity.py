@@ -18,6 +18,7 @@ class UsualLikeness:
 
     def __init__(self, descriptors: Tensor, examples: Examples) -> None:
         self._descriptors = descriptors
+        self._lengths = descriptors.norm(dim=1).clamp(min=1e-30)
         self._examples = examples
         self._references = torch.arange(0, len(descriptors), 1 + len(descriptors) // REFERENCES)
 
@@ -56,5 +57,4 @@ class UsualLikeness:
         return cosines.scatter(1, self._references[:, None], -1)
 
     def _cosines(self, descriptors: Tensor) -> Tensor:
-        lengths = self._descriptors.norm(dim=1).clamp(min=1e-30)
-        return (F.normalize(descriptors) @ self._descriptors.T / lengths).cpu()
+        return (F.normalize(descriptors) @ self._descriptors.T / self._lengths).cpu()

@@ -14,11 +14,11 @@ from orderless.influence.cues import Cue
 from orderless.influence.reasons import Account
 from orderless.views import wording
 from orderless.views.canvas import COLOURS, Picture, cropped
+from orderless.views.cues import CROPS
 from orderless.views.reasons import draw_photo
 
 CROP = 96  # pixels on the screen
 PHOTO = 360
-CUE_CROPS = 7
 TEMPLATES = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True)
 MACROS: Any = TEMPLATES.get_template("cards.html.j2").module
 
@@ -81,7 +81,7 @@ def status(account: Account, label: int | None, hint: str) -> str:
 def cue_row(cue: Cue, number: int, class_names: Sequence[str], remark: str = "") -> str:
     facts = ", ".join(wording.cue_facts(cue))
     title = f"Cue {number}, for {class_names[cue.label]}: {facts}{remark}"
-    return row([card(each.crop / 255, "", each.name) for each in cue.examples[:CUE_CROPS]], title)
+    return row([card(each.crop / 255, "", each.name) for each in cue.examples[:CROPS]], title)
 
 
 def _encoded(content: bytes) -> str:

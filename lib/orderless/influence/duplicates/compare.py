@@ -94,11 +94,12 @@ class Pictures:
                 return nothing()
 
         first, second = self.squares(pairs[:, 0]), self.squares(pairs[:, 1])
-        warps = aligned(_grey(first), _grey(second), warps, steps=2)
+        first_grey, second_grey = _grey(first), _grey(second)
+        warps = aligned(first_grey, second_grey, warps, steps=2)
         by_patch = differences(first, second, warps)
         return Comparison(
             pairs=pairs.sort(1).values,
-            likeness=correlation(_grey(first), _grey(second), warps),
+            likeness=correlation(first_grey, second_grey, warps),
             anywhere=by_patch.amax((1, 2)),
             middle=by_patch[:, RIM:-RIM, RIM:-RIM].amax((1, 2)),
         )
