@@ -33,6 +33,7 @@ seeds = None  # None: the profile's number, which differs between experiments
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -45,7 +46,7 @@ from lab.show import style
 from lab.show.claims import Claims, Setting
 from lab.show.display import say, show_figure, show_paper_runs, show_table
 from lab.show.stats import Estimate, direction, estimate, paired
-from orderless import KthMaxPool2d, SortedPool2d
+from orderless import KthMaxPool2d, SortedPool2d, param_groups
 
 study = Study("02_mnist", profile, device, retrain, executor, threads, seeds=seeds)
 
@@ -83,6 +84,8 @@ class Run:
 # of stride 2, then one linear layer. It adds that batch norm, dropout and SELU were present, but
 # not where. We pad the convolutions and not the pools, so that every window has nine real values,
 # and drop half of the 256 features before the last layer. None of this is tuned.
+#
+# The paper offers two starts for the sorted pool's weights, uniform and exponential.
 
 
 # %%
@@ -94,7 +97,7 @@ def pool(method: str, channels: int, stride: int) -> nn.Module:
         "average": nn.AvgPool2d(3, stride),
         "sorted": SortedPool2d(channels, 3, stride, ranks=4),
         "sorted, exponential": SortedPool2d(channels, 3, stride, ranks=4, init="exponential"),
-    }[method]
+    }[method.removesuffix(", fast")]
 
 
 def text_network(method: str) -> nn.Sequential:
@@ -143,13 +146,38 @@ network(Run("sorted", variant="public"))
 # A seed fixes the initial weights, the order of the images and the dropout masks. No pool draws a
 # random number, so all methods share all three, and we can compare them **seed by seed**. Training
 # error is measured like test error, on up to 1,000 images that the run has just trained on.
+#
+# Adam moves a parameter by at most about its rate in a step. In 1,000 steps at the network's rate,
+# the rank weights can therefore hardly leave their start. A method that is called *fast* gives them
+# a rate of their own.
+
+# %%
+FAST_RATE = 0.03
+
+
+def adam(run: Run, net: nn.Module) -> torch.optim.Adam:
+    groups = param_groups(net, lr=run.lr, weight_decay=0)
+    if run.method.endswith(", fast"):
+        _, rank_logits = groups
+        rank_logits["lr"] = FAST_RATE
+    return torch.optim.Adam(groups, fused=True)
+
+
+def rank_logits_of(net: nn.Module) -> list[Tensor]:
+    return [layer.logits for layer in net.modules() if isinstance(layer, SortedPool2d)]
+
+
+def rank_weights(net: nn.Module) -> Tensor:
+    """(channels of all sorted pools, ranks)."""
+    return torch.cat(rank_logits_of(net)).detach().softmax(1)
 
 
 # %%
 def fit(run: Run, job: Job) -> list[Row]:
     """A row for each epoch in `run.evaluate_at`, with the training and test error in percent."""
     net = network(run).to(job.device, memory_format=torch.channels_last)
-    optimiser = torch.optim.Adam(net.parameters(), run.lr, fused=True)
+    optimiser = adam(run, net)
+    start = rank_weights(net) if rank_logits_of(net) else None
     digits = load_digits(run.data).train.to(job.device)
     test = load_digits(run.data).test.to(job.device)
     if run.per_class:
@@ -172,7 +200,10 @@ def fit(run: Run, job: Job) -> list[Row]:
     def evaluate(epoch: int) -> Row:
         seen = order[: epoch * images_per_epoch]
         recent = digits.select(seen[-1000:].unique())
-        return {"train_error": error_percent(net, recent), "test_error": error_percent(net, test)}
+        row = {"train_error": error_percent(net, recent), "test_error": error_percent(net, test)}
+        if start is not None:  # the share of a channel's weight that has gone to other ranks
+            row["moved"] = round((rank_weights(net) - start).abs().sum(1).mean().item() / 2, 4)
+        return row
 
     return train(
         job,
@@ -192,10 +223,11 @@ def experiment(name: str, recipes: list[Run], methods: Iterable[str], seeds: int
 
 
 # %% [markdown]
-# ## Which network is the paper's?
+# ## A baseline like the paper's
 #
-# The paper's values are below; k=1 is max pooling. It gives that network's error after ten epochs
-# as 6.1% in Table 1 and as 8.1% in Table 2.
+# A comparison tests the paper only where the baseline is the paper's. Its values are below; k=1 is
+# max pooling. It gives that network's error after ten epochs as 6.1% in Table 1 and as 8.1% in
+# Table 2.
 
 # %%
 PAPER_TABLE_1 = pd.DataFrame(
@@ -209,10 +241,40 @@ PAPER_TABLE_1 = pd.DataFrame(
 )
 PAPER_TABLE_2 = pd.DataFrame({"max": [30.2, 12.4, 8.1], "sorted": [22.5, 8.1, 5.8]}, [1, 3, 10])
 
+# %% [markdown]
+# The rate decides how fast the error falls, and the paper does not give it. So each network gets
+# the rate at which max pooling comes closest to Table 1's three errors, by their mean ratio. We
+# hold 10,000 training digits out for this. The choice sees no test digit and no other pooling.
+
+# %%
+NETWORKS = {"text": "the text's network", "public": "the public code's network"}
+GRID = [1e-3, 5e-4, 3e-4, 2e-4, 1e-4, 5e-5]
+RATES = study.pick(quick=GRID[:2], standard=GRID, paper=GRID)
+VALIDATION = study.pick(quick=Run.data, standard="mnist-validation", paper="mnist-validation")
+candidates = [Run(data=VALIDATION, variant=each, lr=lr) for each in NETWORKS for lr in RATES]
+trials = experiment("rates", candidates, ["max"], study.pick(quick=1, standard=4, paper=4))
+
+held_out = trials.pivot_table("test_error", ["variant", "lr"], "epoch")
+distance = np.exp(np.log(held_out / PAPER_TABLE_1["max"]).abs().mean(axis=1))
+RATE = {variant: float(distance[variant].idxmin()) for variant in NETWORKS}
+by_rate = held_out.add_prefix("error after epoch ").round(1).assign(ratio=distance.round(2))
+show_table(study, by_rate.rename_axis(columns=None), "sorted_mnist_rates")
+say("; ".join(f"For {name} the rate is {RATE[each]:g}" for each, name in NETWORKS.items()) + ".")
+
+# %% [markdown]
+# **The rule of the verdict** was fixed before these runs. The paper's claims are judged on the
+# network that its text describes, from the uniform start, with one rate for all weights. The public
+# code's network and the other sorted pools show how far that verdict carries.
+
+# %%
 METHODS = ["max", "k=2", "k=3", "k=4", "sorted"]
-main_seeds = study.knob("seeds", quick=2, standard=50, paper=50)
-public = experiment("public", [Run(variant="public")], METHODS, main_seeds)
-text = experiment("main", [Run(evaluate_at=(1, 2, 3, 5, 7, 10))], METHODS, main_seeds)
+SORTED = ["sorted", "sorted, exponential", "sorted, fast", "sorted, exponential, fast"]
+main_seeds = study.knob("seeds", quick=2, standard=20, paper=50)
+described = Run(lr=RATE["text"], evaluate_at=tuple(range(1, 11)))
+published = Run(variant="public", lr=RATE["public"], evaluate_at=(1, 2, 3, 5, 7, 10))
+text = experiment("main", [described], METHODS + SORTED[1:], main_seeds)
+public = experiment("public", [published], METHODS + SORTED[1:], main_seeds)
+RESULTS = {"text": text, "public": public}
 
 
 # %%
@@ -220,18 +282,14 @@ def max_error(runs: pd.DataFrame, epoch: int = 10) -> Estimate:
     return estimate(runs[(runs.method == "max") & (runs.epoch == epoch)].test_error)
 
 
-NETWORKS = {"the public code's net": public, "the text's net": text}
 baselines = {
-    name: {epoch: f"{max_error(runs, epoch)}" for epoch in PAPER_TABLE_1.index}
-    for name, runs in NETWORKS.items()
+    NETWORKS[variant]: {epoch: f"{max_error(runs, epoch)}" for epoch in PAPER_TABLE_1.index}
+    for variant, runs in RESULTS.items()
 }
 by_epoch = pd.DataFrame(baselines).assign(**{"the paper's Table 1": PAPER_TABLE_1["max"]})
 show_table(study, by_epoch.rename_axis(index="epoch", columns="max pooling's test error (%)"))
 
 # %% [markdown]
-# A comparison tests the paper only where the baseline is the paper's. The public code's network
-# comes close to it from the third epoch on, so the paper's claims are judged on that one.
-#
 # ## Fig. 2: the k-th max, for k from 1 to 4
 
 
@@ -249,12 +307,12 @@ def gap(runs: pd.DataFrame, baseline: str = "max") -> pd.DataFrame:
 
 
 STEPS = f"{Run.steps_per_epoch} Adam steps of {Run.batch_size} images"
-SHORT_EPOCHS = f"The public code's network. An epoch is {STEPS}."
+SHORT_EPOCHS = f"The text's network. An epoch is {STEPS}."
 GAP_LABEL = "test error minus max pooling's (points)"
 
 # %%
 fig2, (errors, gaps) = style.subplots(1, 2, size=(10, 4.2))
-kth = public[public.method != "sorted"]
+kth = text[~text.method.isin(SORTED)]
 style.curves(errors, kth, "epoch", "test_error", marker=".")
 style.curves(errors, kth, "epoch", "train_error", linestyle="--", linewidth=1, label=None)
 for method, values in PAPER_TABLE_1.items():
@@ -263,7 +321,7 @@ errors.plot([], [], "--", color=style.GREY, label="training error")
 errors.plot([], [], color=style.GREY, label="the paper's test error", **style.PAPER_MARK)
 errors.set(xlabel="epoch", ylabel="error (%)", ylim=(0, None), title="Error over training")
 errors.legend()
-style.curves(gaps, gap(public), "epoch", "gap", marker=".")
+style.curves(gaps, gap(kth), "epoch", "gap", marker=".")
 gaps.axhline(0, color=style.INK)
 gaps.set(xlabel="epoch", ylabel=GAP_LABEL, title="Paired by seed: below zero beats max pooling")
 gaps.legend(ncols=2, loc="lower right")
@@ -294,10 +352,10 @@ def error_table(runs: pd.DataFrame, paper: pd.DataFrame | None = None) -> pd.Dat
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["method", "epoch"])
 
 
-show_table(study, error_table(public, PAPER_TABLE_1), "sorted_table1")
+show_table(study, error_table(text, PAPER_TABLE_1), "sorted_table1")
 
 # %%
-show_table(study, error_table(public, PAPER_TABLE_2), "sorted_table2_mnist")
+show_table(study, error_table(text, PAPER_TABLE_2), "sorted_table2_mnist")
 
 
 # %%
@@ -307,69 +365,77 @@ def against_max(runs: pd.DataFrame, method: str, epoch: int) -> str:
 
 
 say(
-    f"After three epochs the error with k=2 is {against_max(public, 'k=2', 3)}, with k=4 it is "
-    f"{against_max(public, 'k=4', 3)}, and with sorted pooling {against_max(public, 'sorted', 3)}. "
-    f"After ten, sorted pooling's is {against_max(public, 'sorted', 10)}."
+    f"After three epochs the error with k=2 is {against_max(text, 'k=2', 3)}, with k=4 it is "
+    f"{against_max(text, 'k=4', 3)}, and with sorted pooling {against_max(text, 'sorted', 3)}. "
+    f"After ten, sorted pooling's is {against_max(text, 'sorted', 10)}."
 )
 
 # %% [markdown]
-# ## Deeper ranks, another start, and the plain average
+# ## Does it hang on the network, the start or the rate?
 #
-# The paper says that accuracy falls below 40% for any k above 4. It also offers two starts for the
-# sorted weights, uniform and exponential, without comparing them. And sorted pooling begins as the
+# Here are all four sorted pools in both networks, each against max pooling with the same seed.
+
+# %%
+variants_figure, panels = style.subplots(1, 2, size=(10, 4.2), sharey=True)
+claimed_gaps = PAPER_TABLE_2["sorted"] - PAPER_TABLE_2["max"]
+for axes, (variant, runs) in zip(panels, RESULTS.items(), strict=True):
+    style.curves(axes, gap(runs[runs.method.isin(["max", *SORTED])]), "epoch", "gap", marker=".")
+    axes.plot(claimed_gaps, color=style.INK, label="the paper", **style.PAPER_MARK)
+    axes.axhline(0, color=style.INK)
+    axes.set(xlabel="epoch", title=NETWORKS[variant].capitalize())
+panels[0].set_ylabel(GAP_LABEL)
+panels[1].legend(loc="lower right")
+recipe = f"An epoch is {STEPS}."
+show_figure(study, variants_figure, "sorted_mnist_variants", footer(main_seeds, recipe))
+
+# %% [markdown]
+# The table gives every method's final difference, and how much of a channel's weight has gone to
+# other ranks since the start.
+
+# %%
+at_the_end = {}
+for variant, runs in RESULTS.items():
+    last = runs[runs.epoch == 10]
+    for method in METHODS[1:] + SORTED[1:]:
+        moved = last[last.method == method].moved.mean()
+        at_the_end[NETWORKS[variant], method] = {
+            "error minus max pooling's": f"{paired(last, 'test_error', method, 'max'):+.2f}",
+            "weight moved": f"{moved:.0%}" if method in SORTED else "",
+        }
+endings = pd.DataFrame.from_dict(at_the_end, orient="index").rename_axis(["network", "method"])
+show_table(study, endings, "sorted_mnist_variants")
+
+# %% [markdown]
+# ## Deeper ranks, and the plain average
+#
+# The paper says that accuracy falls below 40% for any k above 4. And sorted pooling begins as the
 # mean of the top four values, so it should be measured against the mean of all nine.
 
 # %%
-rank_seeds = study.knob("seeds", quick=2, standard=5, paper=50)
 DEEP = [f"k={k}" for k in range(5, 10)]
-at_the_end = Run(variant="public", evaluate_at=(10,))
-others = experiment("others", [at_the_end], [*DEEP, "sorted, exponential", "average"], rank_seeds)
-every = pd.concat([public[public.seed < rank_seeds], others]).query("epoch == 10")
+once = replace(described, evaluate_at=(10,))
+others = experiment("others", [once], [*DEEP, "average"], main_seeds)
+every = pd.concat([text, others]).query("epoch == 10")
 final = {method: estimate(rows.test_error) for method, rows in every.groupby("method")}
 
 # %%
-ranks_figure, (by_rank, mixes) = style.subplots(1, 2, size=(10, 3.8), width_ratios=[3, 2])
-for axes, methods in [
-    (by_rank, [*METHODS[:4], *DEEP]),
-    (mixes, ["max", "sorted", "sorted, exponential", "average"]),
-]:
-    for method in methods:
-        name, point = method.replace(", ", ",\n"), final[method]
-        axes.errorbar(name, point.mean, point.margin, fmt="o", color=style.colour(method))
-    axes.set(xlabel="pooling", ylabel="test error after 10 epochs (%)")
-    axes.margins(x=0.12)
+ranks_figure, by_rank = style.subplots(size=(7.5, 4))
+for method in [*METHODS[:4], *DEEP]:
+    point = final[method]
+    by_rank.errorbar(method, point.mean, point.margin, fmt="o", color=style.colour(method))
 by_rank.plot(PAPER_TABLE_1.loc[10], color=style.INK, label="the paper", **style.PAPER_MARK)
 by_rank.fill_between([3.6, 8.4], 60, 100, color="0.9", label="the paper, for k > 4")
-by_rank.set(ylim=(0, 100), title="One rank")
+by_rank.set(xlabel="pooling", ylabel="test error after 10 epochs (%)", ylim=(0, 100))
 by_rank.legend(loc="upper left")
-mixes.set_title("Mixes of ranks")
-show_figure(study, ranks_figure, "sorted_mnist_ranks", footer(rank_seeds, SHORT_EPOCHS))
+show_figure(study, ranks_figure, "sorted_mnist_ranks", footer(main_seeds, SHORT_EPOCHS))
 
 # %%
-starts = paired(every, "test_error", "sorted, exponential", "sorted")
 mean_of_four = paired(every, "test_error", "sorted", "average")
 say(
     f"The error is {final['k=4']}% at k=4, {final['k=5']}% at k=5 and {final['k=9']}% at k=9, the "
-    f"minimum. From the exponential start, sorted pooling's error is {direction(starts)} than from "
-    f"the uniform one ({starts:+.2f} points). From the uniform one it is {direction(mean_of_four)} "
-    f"than average pooling's ({mean_of_four:+.2f} points)."
+    f"minimum. Sorted pooling's is {direction(mean_of_four)} than average pooling's "
+    f"({mean_of_four:+.2f} points)."
 )
-
-# %% [markdown]
-# ## The text's network
-
-# %%
-by_table = [error_table(text, PAPER_TABLE_1), error_table(text, PAPER_TABLE_2).drop("max")]
-show_table(study, pd.concat(by_table), "sorted_text_network")
-say(
-    f"Here sorted pooling's final error is {against_max(text, 'sorted', 10)}. But max pooling's "
-    f"own error is {max_error(text)}%, which leaves more to gain than the paper had."
-)
-
-# %% [markdown]
-# In either network the rank weights can barely learn. Adam moves a parameter by about its rate per
-# step, which is 0.1 over this whole run. So "sorted" here is close to the plain mean of the top
-# four.
 
 # %% [markdown]
 # ## Little data
@@ -442,8 +508,6 @@ show_paper_runs(study, "true_epochs", error_table)
 
 # %% [markdown]
 # ## What held
-#
-# The paper's own difference stands in brackets, taken within one of its tables.
 
 # %%
 claims, GAP = Claims(study), "error minus max pooling's, in points"
@@ -451,7 +515,8 @@ claims, GAP = Claims(study), "error minus max pooling's, in points"
 
 def setting(name: str, runs: pd.DataFrame, paper: pd.DataFrame = PAPER_TABLE_1) -> Setting:
     errors = max_error(runs).mean, paper.loc[10, "max"]
-    return Setting(f"MNIST, {name}, {runs.seed.nunique()} seeds", papers_own=True, errors=errors)
+    scale = f"MNIST, {name}, {runs.seed.nunique()} seeds"
+    return Setting(scale, papers_own=runs is not public, errors=errors)
 
 
 def difference(runs: pd.DataFrame, method: str, epoch: int, metric: str = "test_error") -> Estimate:
@@ -459,47 +524,43 @@ def difference(runs: pd.DataFrame, method: str, epoch: int, metric: str = "test_
 
 
 def judge(name: str, runs: pd.DataFrame, figure: str, method: str, epoch: int) -> None:
-    item, paper = (
-        ("Table 2, Fig. 4", PAPER_TABLE_2) if method == "sorted" else ("Table 1", PAPER_TABLE_1)
-    )
-    theirs = paper.loc[epoch, method] - paper.loc[epoch, "max"]
-    outcome = "beats max after epoch" if theirs < 0 else "is only slightly behind max after epoch"
-    says = f"MNIST: {method} {outcome} {epoch} ({theirs:+.1f})" + f", in {name}" * (
-        runs is not public
-    )
-    test = {"claimed": theirs} if theirs < 0 else {"bound": 2}
-    key = runs is public and (method, epoch) in [("k=4", 1), ("sorted", 10)]
+    if method in SORTED:
+        item, paper, column = "Sorted Table 2, Fig. 4", PAPER_TABLE_2, "sorted"
+    else:
+        item, paper, column = "Sorted Table 1", PAPER_TABLE_1, method
+    theirs = paper.loc[epoch, column] - paper.loc[epoch, "max"]
+    if theirs < 0:
+        outcome, test = "beats max", {"claimed": theirs}
+    else:
+        outcome, test = "is only slightly behind max", {"bound": 2}
+    says = f"MNIST: {method} {outcome} after epoch {epoch}"
+    if runs is not text:
+        says += f", in {name}"
     found, where = difference(runs, method, epoch), setting(name, runs, paper)
-    claims.add(f"Sorted {item}", says, GAP, found, "lower", where, figure, key=key, **test)
+    claims.add(item, says, GAP, found, "lower", where, figure, **test)
 
 
 # %%
-LEADING, SECOND = NETWORKS
 for method in METHODS[1:]:
+    figure = "sorted_fig4.png" if method == "sorted" else "sorted_fig2.png"
     for epoch in (1, 3, 10):
-        judge(
-            LEADING,
-            public,
-            "sorted_fig4.png" if method == "sorted" else "sorted_fig2.png",
-            method,
-            epoch,
-        )
+        judge(NETWORKS["text"], text, figure, method, epoch)
+for method in SORTED[1:]:
+    judge(NETWORKS["text"], text, "sorted_mnist_variants.png", method, 10)
+for method in METHODS[1:]:
+    judge(NETWORKS["public"], public, "sorted_mnist_variants.csv", method, 10)
+    judge("ten true epochs", long, "sorted_mnist_true_epochs.csv", method, 10)
 
-says, found = "k does not change the training error", difference(public, "k=4", 3, "train_error")
+says, found = "k does not change the training error", difference(text, "k=4", 3, "train_error")
 what, found = "k=4's distance from max after epoch 3", found._replace(mean=abs(found.mean))
-where = setting(LEADING, public), "sorted_fig2.png"
-claims.add("Sorted Fig. 2", says, what, found, "lower", *where, bound=2)
+where = setting(NETWORKS["text"], text)
+claims.add("Sorted Fig. 2", says, what, found, "lower", where, "sorted_fig2.png", bound=2)
 
 weakest = max(DEEP, key=lambda method: final[method].mean)
 says, what = "Beyond k=4, accuracy is under 40%", f"the worst, {weakest}, in %"
 found = estimate(100 - every[every.method == weakest].test_error)
-where = setting(LEADING, every), "sorted_mnist_ranks.png"
-claims.add("Sorted Fig. 2", says, what, found, "lower", *where, bound=40)
+claims.add("Sorted Fig. 2", says, what, found, "lower", where, "sorted_mnist_ranks.png", bound=40)
 
-for method in METHODS[1:]:
-    for epoch in (1, 3, 10):
-        judge(SECOND, text, "sorted_text_network.csv", method, epoch)
-    judge("the text's net with true epochs", long, "sorted_mnist_true_epochs.csv", method, 10)
 few = Setting(f"MNIST, {sizes[0]} images a class, {side_seeds} seeds")
 for method in ("k=2", "sorted"):
     says, found = f"With little data, {method} beats max", difference(fewest, method, 10)
@@ -511,5 +572,5 @@ claims.show()
 #
 # - In `text_network`, put the k-th max in the first pool only. The last pool sees a 6×6 map, where
 #   few features are wide enough to fill four cells of a window.
-# - Give the rank logits a higher rate, so that they can learn within 1,000 steps, and set
-#   `retrain`.
+# - Take the dropout out of `text_network`. The paper does not say where it stood, or how strong it
+#   was.

@@ -13,7 +13,11 @@ from lab.data.download import DataError, check_published
 from lab.data.tasks import SETS, Task
 from lab.paths import data_folder
 
-PUBLISHED = {"mnist": ("MNIST/raw", mnist.MD5), "cifar-10": ("cifar-10-batches-bin", cifar.MD5)}
+PUBLISHED = {
+    "mnist": ("MNIST/raw", mnist.MD5),
+    "mnist-validation": ("MNIST/raw", mnist.MD5),
+    "cifar-10": ("cifar-10-batches-bin", cifar.MD5),
+}
 PHOTO_FOLDERS = {
     "cub": "CUB_200_2011",
     "actions": "Stanford40",
