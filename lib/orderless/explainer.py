@@ -5,11 +5,13 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from orderless.explanation import Cues, Explanation
 from orderless.influence import storage
 from orderless.influence.cues import Cue, find_cues
+from orderless.influence.datasets.transforms import Transform
 from orderless.influence.decision import Question
 from orderless.influence.describing import describe_all
 from orderless.influence.fit import Fit
@@ -20,6 +22,7 @@ from orderless.influence.model import evaluating, isolated
 from orderless.influence.readout import decided
 
 Class = int | str
+Photo = Tensor | Image | str | os.PathLike
 
 
 class Explainer(Fit):
@@ -42,6 +45,7 @@ class Explainer(Fit):
         net: nn.Module,
         train_set: Any,
         *,
+        transform: Transform | None = None,
         l2: float | None = None,
         class_names: Any = None,
         progress: bool = True,
@@ -53,14 +57,16 @@ class Explainer(Fit):
         """Fit to a trained classifier or an `AlphaNet`, on its device. It is left as it is.
 
         Args:
-            train_set: gives (image, label) or dicts, with images as the model takes them.
+            train_set: a data set or `DataLoader` of (image, label) or dicts.
+            transform: the evaluation transform. It replaces the data set's own, and prepares the
+                photos that `explain` is given.
             l2: None chooses λ.
             progress: show bars, and print a summary at the end.
             workers: as in `describe_all`.
             refit: replace the last layer by an exact sum over training images. By default an
                 `AlphaNet`'s is replaced, and any other model's is kept.
             normalize: the (mean, std) to undo for drawing, if the data set does not say.
-            layer: the module that gives the feature map, where that is not found.
+            layer: the module that gives the feature map, for another one than the last.
         """
         explainer = fitted(
             cls,
@@ -73,6 +79,7 @@ class Explainer(Fit):
             refit=refit,
             normalize=normalize,
             layer=layer,
+            transform=transform,
         )
         if progress:
             print(explainer)
@@ -81,7 +88,7 @@ class Explainer(Fit):
     @isolated()
     def explain(
         self,
-        image: Tensor,
+        image: Photo,
         *,
         target: Class | None = None,
         versus: Class | None = None,
@@ -91,9 +98,11 @@ class Explainer(Fit):
         exact: bool = True,
         region: Box | None = None,
     ) -> Explanation:
-        """Explain a class's score for an image (3, H, W). Classes go by number or by name.
+        """Explain a class's score for an image. Classes go by number or by name.
 
         Args:
+            image: a tensor as the model takes it; or a path or a PIL image, which goes through the
+                training set's transform.
             target: None for the predicted class.
             versus: explain the target's lead over this class.
             against: show what lowers the score, not what raises it.
@@ -132,14 +141,14 @@ class Explainer(Fit):
 
     @isolated()
     def removal(
-        self, image: Tensor, *, target: Class | None = None, versus: Class | None = None
+        self, image: Photo, *, target: Class | None = None, versus: Class | None = None
     ) -> Tensor:
         """(N,): an estimate of how far the score would fall, refitted without each image."""
         explanation = self.explain(image, target=target, versus=versus)
         return explanation.falls().to(explanation.logits)
 
     def evidence(
-        self, image: Tensor, *, target: Class | None = None, versus: Class | None = None
+        self, image: Photo, *, target: Class | None = None, versus: Class | None = None
     ) -> Tensor:
         """For each of the image's locations, γ summed over the whole training set."""
         return self.explain(image, target=target, versus=versus).evidence
@@ -147,7 +156,7 @@ class Explainer(Fit):
     @isolated()
     def gamma(
         self,
-        image: Tensor,
+        image: Photo,
         index: int,
         *,
         target: Class | None = None,
@@ -188,13 +197,20 @@ class Explainer(Fit):
     @classmethod
     @isolated()
     def load(
-        cls, path: str | os.PathLike, net: nn.Module, train_set: Any, *, progress: bool = True
+        cls,
+        path: str | os.PathLike,
+        net: nn.Module,
+        train_set: Any,
+        *,
+        transform: Transform | None = None,
+        progress: bool = True,
     ) -> Self:
         """`net` supplies the architecture and device, and is left as it is.
 
-        Every training image is read once, to check that it is the one that was fitted.
+        `train_set` and `transform` are those that `fit` had. Every training image is read once, to
+        check that it is the one that was fitted.
         """
-        return storage.load(cls, Path(path).expanduser(), net, train_set, progress)
+        return storage.load(cls, Path(path).expanduser(), net, train_set, transform, progress)
 
     def __repr__(self) -> str:
         summary = f"Explainer of {len(self.beta):,} training images, l2={self.l2:g}."

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orderless.alpha.locations import Maps, Masks, local_features, widened
+from orderless.alpha.locations import Maps, Masks, fx_node, local_features, widened
 from orderless.alpha.sketch.compact import positive_integer
 
 REMAINDER = 1e-3  # what "max" and "mean" leave to the other weights, so that those can learn
@@ -49,6 +49,8 @@ class GlobalSortedPool(nn.Module):
         return widened(self.logits).softmax(1)
 
     def forward(self, x: Maps, mask: Masks = None) -> Tensor:
+        if (node := fx_node(self, x, mask)) is not None:
+            return node
         y, shares = local_features(x, mask)
         top, weights = y.gather(1, self._places(y, shares)), self.weights.T.to(y.dtype)
         ranked = (weights[:-1] * top).sum(1) * (shares > 0).any(1)

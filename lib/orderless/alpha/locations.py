@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 
 Maps = Tensor | Sequence[Tensor]
 Masks = Tensor | Sequence[Tensor | None] | None
@@ -58,3 +59,12 @@ def full_precision(device: torch.device) -> AbstractContextManager:
 
 def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def fx_node(module: nn.Module, maps: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under torch.fx, one node for the whole module, which reads shapes; otherwise None."""
+    first = maps[0] if isinstance(maps, list | tuple) and maps else maps
+    if not isinstance(first, fx.Proxy):
+        return None
+    tracer: Any = first.tracer
+    return tracer.create_proxy("call_module", tracer.path_of_module(module), (maps, *args), kwargs)

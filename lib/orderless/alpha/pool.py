@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orderless.alpha.locations import Maps, Masks, full_precision, local_features
+from orderless.alpha.locations import Maps, Masks, full_precision, fx_node, local_features
 from orderless.alpha.terms import OuterTerms, Terms
 
 
@@ -14,6 +14,8 @@ class MeanPool(nn.Module):
     """Global average pooling, over the same maps and masks as `AlphaPool`."""
 
     def forward(self, x: Maps, mask: Masks = None) -> Tensor:
+        if (node := fx_node(self, x, mask)) is not None:
+            return node
         y, weights = local_features(x, mask)
         return (y * weights).sum(1)
 
@@ -89,6 +91,8 @@ class AlphaPool(AlphaBase):
         super().__init__(alpha, learn, eps, device, dtype)
 
     def forward(self, x: Maps, mask: Masks = None) -> Tensor:
+        if (node := fx_node(self, x, mask)) is not None:
+            return node
         u, y = self.factors(x, mask)
         with full_precision(y.device):
             return (u.transpose(1, 2) @ y).flatten(1)

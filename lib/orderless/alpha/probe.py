@@ -115,7 +115,7 @@ def _measure(
         middle = len(lines) // 2
         mix = torch.randn(len(lines[0]), 1, generator=chance, device="cpu").to(lines)
         (gradient,) = torch.autograd.grad((lines[middle] * mix).sum(), strip)
-    except (RuntimeError, AssertionError, ValueError, TypeError, ZeroDivisionError):
+    except (RuntimeError, AssertionError, ValueError, TypeError, LookupError, ZeroDivisionError):
         return None  # it takes or makes one size only, or has no gradient
     reach = gradient.cpu().double().square().sum((0, 1, 3 - axis))
     centre = float(reach @ (torch.arange(length).to(reach) + 0.5) / reach.sum())

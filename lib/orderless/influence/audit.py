@@ -92,7 +92,10 @@ def wrong_labels(
     _check_share("cutoff", cutoff)
     if groups is None:
         groups = copies_in(explainer.examples, ()).groups
-    held_out = held_out_logits(explainer.descriptors, explainer.labels, explainer.l2, groups)
+    among_taught = torch.searchsorted(explainer.taught, explainer.labels)
+    refitted = held_out_logits(explainer.descriptors, among_taught, explainer.l2, groups)
+    held_out = refitted.new_full((len(refitted), len(explainer.class_names)), -torch.inf)
+    held_out[:, explainer.taught] = refitted
     suspects = _suspects("train", held_out, explainer.labels, cutoff)
     if test_set is not None:
         descriptors, labels = explainer.describe(test_set, labelled=True)

@@ -17,12 +17,15 @@ def plain_copy(model: nn.Module) -> nn.Module:
 
     Forward hooks stay, since they may change the result, and are shared with the original.
     """
-    if not isinstance(model, nn.Module) or any(
-        isinstance(each, torch.jit.ScriptModule) for each in model.modules()
-    ):
+    if not isinstance(model, nn.Module):
         raise TypeError(
-            f"expected a torch.nn.Module without TorchScript in it, not a {type(model).__name__}. "
-            "Build the model in Python, and load its weights into it."
+            f"expected a torch.nn.Module that takes images, not a {type(model).__name__}. For a "
+            'linear probe, see "A scikit-learn probe" in docs/your-model.md.'
+        )
+    if any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
+        raise TypeError(
+            "expected a torch.nn.Module without TorchScript in it. Build the model in Python, and "
+            "load its weights into it."
         )
     modules = [*model.modules()]
     memo: dict[int, Any] = {}

@@ -1,7 +1,7 @@
 """One image's score, divided among the training images and among its own locations."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -63,13 +63,15 @@ class Decision:
     bias: float
     beta: Tensor  # (N,): βₖ, for this score
     similarity: Tensor  # (N,): ⟨zₖ, z⟩
+    untaught: int | None  # the class whose images would be shown, if it has none
     leftover: float  # the part of the score that no training image accounts for
     evidence: Tensor  # (n,): what each location adds
     unlocated: float  # the part that belongs to no location
 
     @classmethod
-    def of(cls, fit: Fit, image: Tensor, question: Question) -> Self:
-        regions = regions_of(fit.net, fit.examples.checked(image))
+    def of(cls, fit: Fit, given: Any, question: Question) -> Self:
+        image = fit.examples.prepared(given)
+        regions = regions_of(fit.net, image)
         layer = fit.net.classifier
         logits = layer(regions.descriptor)
         original = logits
@@ -100,6 +102,7 @@ class Decision:
         if fit.keeps_last_layer:
             leftover = float(direction @ part) - float((beta * similarity).sum())
 
+        shown = question.versus if question.against else target
         return cls(
             fit=fit,
             question=question,
@@ -114,6 +117,7 @@ class Decision:
             bias=float(layer.bias.to(weights.device).double() @ weights),
             beta=beta,
             similarity=similarity,
+            untaught=None if shown is None or shown in fit.taught else shown,
             leftover=leftover,
             evidence=evidence,
             unlocated=unlocated,
@@ -150,7 +154,8 @@ class Decision:
     def falls(self) -> Tensor:
         """(N,): how far the score would fall, refitted without each training image."""
         by_class = readout(len(self.contrast), self.contrast) @ self.contrast
-        return self.fit.leave_one_out.falls(self.regions.descriptor.to(by_class.device), by_class)
+        descriptor = self.regions.descriptor.to(by_class.device)
+        return self.fit.leave_one_out.falls(descriptor, by_class[self.fit.taught])
 
 
 def _inner_products(rows: Tensor, vector: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class Explorer(widgets.VBox):
         self.examples = explainer.examples_of(test_set, labelled=False)
         self.centre: tuple[float, float] | None = None
 
-        files = self.examples.files or [f"image {index}" for index in range(len(test_set))]
+        files = self.examples.files or [f"image {index}" for index in range(len(self.examples))]
         classes = [("the prediction", -1), *_numbered(explainer.class_names)]
         wide = {"width": "auto", "min_width": "280px", "max_width": "100%"}
         self.photo = widgets.Dropdown(description="Image", options=_numbered(files), layout=wide)

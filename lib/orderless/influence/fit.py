@@ -62,6 +62,11 @@ class Fit:
         """(N,), of the training images."""
         return self.fingerprints[:, 0].long()
 
+    @cached_property
+    def taught(self) -> Tensor:
+        """The classes that have training images."""
+        return self.labels.unique()
+
     @property
     def keeps_last_layer(self) -> bool:
         """Whether the caller's own last layer is explained, and not a refitted one."""
@@ -118,10 +123,12 @@ class Fit:
 
     @cached_property
     def leave_one_out(self) -> LeaveOneOut | LeaveOneOutByClass:
-        beta = self.beta if self.refit_beta is None else self.refit_beta
+        """For the `taught` classes."""
+        beta = (self.beta if self.refit_beta is None else self.refit_beta)[:, self.taught]
+        labels = torch.searchsorted(self.taught, self.labels)
         descriptors = self.descriptors.to(beta.device)
         try:
-            return LeaveOneOut(descriptors, self.labels, beta, self.l2)
+            return LeaveOneOut(descriptors, labels, beta, self.l2)
         except TooLargeError:
             return LeaveOneOutByClass(descriptors, beta, self.l2)
 

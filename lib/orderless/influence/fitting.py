@@ -14,12 +14,13 @@ from orderless.influence.copying import plain_copy
 from orderless.influence.datasets.classes import class_names_of
 from orderless.influence.datasets.colours import UNCHANGED, normalize_of
 from orderless.influence.datasets.examples import Examples, fingerprint
+from orderless.influence.datasets.transforms import Transform
 from orderless.influence.describing import describe_all
 from orderless.influence.fit import SomeFit
 from orderless.influence.model import Model, regions_of
 from orderless.influence.readout import decided, readout
 from orderless.influence.solver.coordinates import working_bytes
-from orderless.influence.solver.dual import check_l2, count_classes, fit_dual
+from orderless.influence.solver.dual import DualClassifier, check_l2, count_classes, fit_dual
 from orderless.influence.solver.imitate import imitate
 
 NEARLY_ALL = 0.8  # not more, since two of twelve numbered folders keep their place as text
@@ -42,6 +43,7 @@ def fitted(
     refit: bool | None,
     normalize: Any,
     layer: str | None,
+    transform: Transform | None,
 ) -> SomeFit:
     """A `kind` of `Fit`. `Explainer.fit` describes the arguments."""
     # Whatever can be refused is, before the long pass over the training set.
@@ -49,8 +51,12 @@ def fitted(
     copied = plain_copy(model)
     is_alpha_net = isinstance(copied, AlphaNet)
     takes_rgb = is_alpha_net and normalize is None
-    examples = Examples(train_set, None if takes_rgb else UNCHANGED)
-    net = explainable(copied, examples, layer)
+    examples = Examples(train_set, None if takes_rgb else UNCHANGED, transform=transform)
+    examples.items.check_transform()
+    some = examples.some()
+    listed = examples.labels(some)
+    likely_classes = max(int(listed.max()) + 1, len(examples.classes or ()))
+    net = explainable(copied, examples, layer, likely_classes)
     last_layer = net.classifier
     classes = len(readout(last_layer.out_features, last_layer.weight))
     if refit is None:
@@ -59,28 +65,28 @@ def fitted(
         raise ValueError("a single logit cannot be refitted: use two classes, or pass refit=False")
     names = class_names_of(class_names, examples.classes, classes)
     _check_memory(last_layer, len(examples))
-    some = examples.some()
-    count_classes(examples.labels(some), classes)
+    examples.number_by_name(names)
+    _check_labels(listed.apply_(lambda label: examples.numbers.get(label, label)), classes, refit)
     images = [image for image, _ in some.values()]
     if not takes_rgb:
-        examples.normalize = normalize_of(normalize, train_set, images)
+        examples.normalize = normalize_of(normalize, examples.items.dataset, images, transform)
     trained = not isinstance(net, AlphaNet) or net.last_layer_is_trained()
     original = _fold_shift(net)
-    regions_of(net, images[0])  # refuses terms that do not add up
+    regions_of(net, images[0])  # refuses a pool whose terms do not add up
 
     descriptors, fingerprints = _describe(net, examples, workers, progress)
     labels = fingerprints[:, 0].long()
-    count_classes(labels, classes)
+    _check_labels(labels, classes, refit)
     original_decisions = decided(F.linear(descriptors, *original))
     if trained and (is_alpha_net or not refit):
         _warn_if_nearly_all_wrong(original_decisions.cpu(), labels, names)
 
     if refit:
         dual = fit_dual(descriptors, labels, l2=l2, progress=progress)
-        beta = dual.beta
+        beta, refit_beta = dual.beta, None
         explained = Layer(dual.weight, dual.bias)
     else:
-        beta, dual = imitate(descriptors, labels, original.weight, original.bias, l2, progress)
+        beta, refit_beta, dual = _imitated(descriptors, labels, original, l2, progress)
         explained = original
     last_layer.weight.copy_(explained.weight.to(last_layer.weight.dtype))
     last_layer.bias.copy_(explained.bias.to(last_layer.bias.dtype))
@@ -92,7 +98,7 @@ def fitted(
         descriptors=descriptors,
         fingerprints=fingerprints,
         beta=beta,
-        refit_beta=None if refit else dual.beta,
+        refit_beta=refit_beta,
         l2=dual.l2,
         converged=dual.converged,
         original_weight=original.weight,
@@ -102,7 +108,7 @@ def fitted(
     )
 
 
-def explainable(copied: nn.Module, examples: Examples, layer: str | None) -> Model:
+def explainable(copied: nn.Module, examples: Examples, layer: str | None, classes: int) -> Model:
     """A plain copy of a caller's model, as a `Model`."""
     if isinstance(copied, AlphaNet):
         if layer is not None:
@@ -110,7 +116,30 @@ def explainable(copied: nn.Module, examples: Examples, layer: str | None) -> Mod
         return copied
     image, _ = examples[0]
     like = next(copied.parameters(), torch.zeros(()))
-    return Classifier(copied.requires_grad_(False), image.to(like), layer).eval()
+    return Classifier(copied.requires_grad_(False), image.to(like), layer, classes).eval()
+
+
+def _check_labels(labels: Tensor, classes: int, refit: bool) -> None:
+    """A layer that is kept may have classes without images."""
+    in_range = labels.min() >= 0 and labels.max() < classes
+    if refit or not in_range or len(labels.unique()) < 2:
+        count_classes(labels, classes)
+
+
+def _imitated(
+    descriptors: Tensor, labels: Tensor, layer: Layer, l2: float | None, progress: bool
+) -> tuple[Tensor, Tensor, DualClassifier]:
+    """β, the closest refit's β, and that refit. Both β are zero for a class without images."""
+    taught, among_taught = labels.unique(return_inverse=True)
+    classes = len(readout(len(layer.weight), layer.weight))
+    if len(taught) == classes:
+        beta, refit = imitate(descriptors, labels, *layer, l2, progress)
+        return beta, refit.beta, refit
+    some = Layer(layer.weight[taught], layer.bias[taught])
+    beta, refit = imitate(descriptors, among_taught, *some, l2, progress)
+    widened = beta.new_zeros(2, len(beta), classes)
+    widened[:, :, taught] = torch.stack([beta, refit.beta])
+    return widened[0].clone(), widened[1].clone(), refit
 
 
 def _describe(

@@ -71,7 +71,7 @@ def evaluating(model: Model) -> Iterator[None]:
 @contextmanager
 def isolated() -> Iterator[None]:
     """For public functions: free of a caller's autograd, autocast and default device."""
-    with torch.no_grad(), ExitStack() as settings:
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as settings:
         for device in (torch.device("cpu"), torch.accelerator.current_accelerator()):
             if device is not None and torch.is_autocast_enabled(device.type):
                 settings.enter_context(torch.autocast(device.type, enabled=False))

@@ -64,7 +64,8 @@ def find_reasons(decision: Decision) -> list[Reason]:
     """The strongest first."""
     evidence = decision.evidence
     values = (decision.question.sign * evidence * decision.inside).cpu()
-    floor = FAINTEST * float(evidence.abs().max())
+    # A region that is smaller than a cell holds only a part of any cell's evidence.
+    floor = FAINTEST * float(evidence.abs().max() * decision.inside.max())
     found = islice(peaks(values, decision.cells, floor), CANDIDATES)
     strongest = sorted(found, key=lambda peak: -float(values[peak.core].sum()))[:MOST_REASONS]
 

@@ -51,12 +51,18 @@ def save(fit: Fit, path: Path) -> None:
 
 
 def load(
-    kind: type[SomeFit], path: Path, model: nn.Module, train_set: Any, progress: bool
+    kind: type[SomeFit],
+    path: Path,
+    model: nn.Module,
+    train_set: Any,
+    transform: Any,
+    progress: bool,
 ) -> SomeFit:
     """A `kind` of `Fit`, on the device of `model`, once every training image is known again."""
     tensors, settings = _read(path)
     normalize = settings.get("normalize")
-    examples = Examples(train_set, normalize and tuple(normalize))
+    examples = Examples(train_set, normalize and tuple(normalize), transform=transform)
+    examples.number_by_name(settings["class_names"])
     if len(examples) != len(tensors["beta"]):
         raise ValueError(
             f"this is a different training set from the fitted one: it has {len(examples)} "
@@ -108,7 +114,7 @@ def _rebuilt(
     copied = plain_copy(model).to(tensors["descriptors"].dtype)
     if isinstance(copied, AlphaNet) == ("layer" in head):
         raise ValueError(f"{path} was saved from another architecture than {type(copied).__name__}")
-    net = explainable(copied, examples, head.get("layer"))
+    net = explainable(copied, examples, head.get("layer"), len(tensors["original_bias"]))
     if head != head_of(net):
         raise ValueError(f"{path} needs a net with {head}, not {head_of(net)}")
 

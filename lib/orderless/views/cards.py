@@ -41,7 +41,7 @@ def reason_row(account: Account, number: int) -> str:
     decision = account.decision
     reason = account.reasons[number]
     colour = COLOURS[number]
-    caption = f"{number + 1}: {wording.share(decision, reason.amount)}"
+    caption = f"{number + 1}: {wording.effect(reason.amount)}"
     region = card(cropped(decision.image, reason.box), caption, colour=colour)
     matches = []
     for match in reason.matches:

@@ -33,8 +33,9 @@ def draw(account: Account, figure: Any, label: int | None) -> Picture:
 
     if account.reasons:
         page.heading(FIRST_CROP + CROP / 2, "This region", COLUMN)
+    if any(reason.matches for reason in account.reasons):
         page.heading(FIRST_MATCH + COLUMN + CROP / 2, "looks like these, from the training set", 4)
-    else:
+    if not account.reasons:
         page.text(7.4, 2.6, wording.wrapped(wording.no_reason(decision), 50).splitlines(), 11, 5.5)
     for row, reason in enumerate(account.reasons):
         _draw_reason(page, decision, reason, row)
@@ -62,7 +63,7 @@ def _draw_reason(page: "_Page", decision: Decision, reason: Reason, row: int) ->
     below = top + CROP + 0.05
     crop = page.crop(FIRST_CROP, top, cropped(decision.image, reason.box), colour)
     _badge(crop, row + 1, (0, 0), colour)
-    amount = wording.share(decision, reason.amount)
+    amount = wording.effect(reason.amount)
     page.text(FIRST_CROP + CROP / 2, below, [amount], 9.5, COLUMN, weight="bold")
     if reason.matches:
         page.text((FIRST_CROP + CROP + FIRST_MATCH) / 2, top + 0.4, ["≈"], 18, 1)

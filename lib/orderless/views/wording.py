@@ -51,11 +51,13 @@ def verdict(account: Account, label: int | None = None) -> str:
     return " ".join(sentences)
 
 
-def share(decision: Decision, amount: float) -> str:
-    """Such as "adds 5.2 of 8.1", where the amount is a part of the score."""
-    if 0 < amount <= decision.score:
-        return f"{_effect(amount)} of {_number(decision.score)}"
-    return _effect(amount)
+def effect(amount: float, plural: bool = False) -> str:
+    """Such as "adds 5.2". It is no share of the score, since other parts may take away."""
+    ending = "" if plural else "s"
+    if abs(amount) < 0.005:
+        return f"add{ending} nothing"
+    verb = f"add{ending}" if amount > 0 else f"take{ending} away"
+    return f"{verb} {_number(abs(amount))}"
 
 
 def sums(account: Account) -> list[str]:
@@ -66,22 +68,22 @@ def sums(account: Account) -> list[str]:
     if decision.question.versus is not None:
         score = f"The lead of {name} over {decision.class_names[decision.question.versus]}"
 
-    elsewhere = _effect(account.rest - decision.unlocated)
+    elsewhere = effect(account.rest - decision.unlocated)
     parts = [f"the photo {elsewhere}"]
     if account.reasons:
         count = len(account.reasons)
         regions = {1: "region 1", 2: "regions 1 and 2"}.get(count, f"regions 1 to {count}")
-        together = _effect(sum(reason.amount for reason in account.reasons), plural=count > 1)
+        together = effect(sum(reason.amount for reason in account.reasons), plural=count > 1)
         parts = [f"{regions} {together}", f"the rest of the photo {elsewhere}"]
     if decision.unlocated:
-        parts.append(f"what has no location {_effect(decision.unlocated)}")
-    parts.append(f"and the bias {_effect(decision.bias)}")
+        parts.append(f"what has no location {effect(decision.unlocated)}")
+    parts.append(f"and the bias {effect(decision.bias)}")
 
     sentences = [f"{score} is {_number(decision.score)}: {', '.join(parts)}."]
-    if decision.leftover:
-        leftover = _number(abs(decision.leftover))
-        whole = "it" if decision.question.region is None else "what the chosen region adds"
-        sentences.append(f"The training images account for all but {leftover} of {whole}.")
+    if decision.untaught is not None:
+        sentences.append(no_matches(decision))
+    elif decision.leftover:
+        sentences.append(_by_training_image(decision))
     if caution := note(decision):
         sentences.append(caution)
     return sentences
@@ -94,9 +96,13 @@ def no_reason(decision: Decision) -> str:
     if decision.question.region is None:
         return f"No region stands out {direction} {name}."
     amount = float(decision.inside @ decision.evidence)
-    if abs(amount) < 0.02 * float(decision.evidence.abs().sum()):
-        return f"This region adds nothing that counts {direction} {name}."
-    return f"This region {_effect(amount)}, but no place in it stands out {direction} the class."
+    return f"This region {effect(amount)}. No place in it stands out {direction} {name}."
+
+
+def no_matches(decision: Decision) -> str:
+    assert decision.untaught is not None
+    name = decision.class_names[decision.untaught]
+    return f"There are no matches, since the training set has no photo of {name}."
 
 
 def printed(account: Account) -> str:
@@ -104,7 +110,7 @@ def printed(account: Account) -> str:
     lines = [f"{title(decision)}. {verdict(account)}"]
     for number, reason in enumerate(account.reasons, 1):
         box = ", ".join(f"{edge:.0f}" for edge in reason.box)
-        line = f"  {number}. The region ({box}) {share(decision, reason.amount)}"
+        line = f"  {number}. The region ({box}) {effect(reason.amount)}"
         if reason.matches:
             alike = [f"{m.name} ({decision.class_names[m.label]})" for m in reason.matches]
             line += f", and looks like {', '.join(alike)}"
@@ -145,12 +151,13 @@ def broken(name: str, width: int) -> list[str]:
     return [line.rstrip() for line in lines]
 
 
-def _effect(amount: float, plural: bool = False) -> str:
-    ending = "" if plural else "s"
-    if abs(amount) < 0.005:
-        return f"add{ending} nothing"
-    verb = f"add{ending}" if amount > 0 else f"take{ending} away"
-    return f"{verb} {_number(abs(amount))}"
+def _by_training_image(decision: Decision) -> str:
+    images = effect(float(decision.influence.sum()), plural=True)
+    opening = "Bias aside" if decision.question.region is None else "In the chosen region"
+    return (
+        f"{opening}, the training photos {images}, and a part that none of them accounts for "
+        f"{effect(decision.leftover)}."
+    )
 
 
 def _number(value: float) -> str:

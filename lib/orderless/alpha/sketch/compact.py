@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orderless.alpha.locations import Maps, Masks, full_precision, is_traced
+from orderless.alpha.locations import Maps, Masks, full_precision, fx_node, is_traced
 from orderless.alpha.norm import SignedSqrtNorm, unit_scale
 from orderless.alpha.pool import AlphaBase
 from orderless.alpha.sketch.fourier import convolved
@@ -61,6 +61,8 @@ class CompactAlphaPool(AlphaBase):
 
     def forward(self, x: Maps, mask: Masks = None, *, root: SignedSqrtNorm | None = None) -> Tensor:
         """With `root`, take its signed square root of A, then sketch, then normalise."""
+        if root is None and (node := fx_node(self, x, mask)) is not None:
+            return node
         u, y = self.factors(x, mask)
         if y.shape[2] != self.channels:
             raise ValueError(f"this pool is for {self.channels} channels, but got {y.shape[2]}")

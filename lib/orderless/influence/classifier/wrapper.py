@@ -1,135 +1,168 @@
 """A trained classifier behind the interface of `influence.model.Model`."""
 
-from typing import Any, NamedTuple
+from collections import defaultdict
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from boltons.cacheutils import LRU
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from orderless.alpha.probe import Edges, probe_of, tiles
-from orderless.alpha.terms import Terms
-from orderless.influence.classifier.trace import Call, Trace, logits_of
-from orderless.influence.classifier.unwind import ADVICE, MEANS, Sum, Unwinding, refusal
+from orderless.alpha.probe import Edges, Probe
+from orderless.alpha.terms import TOLERANCE, Terms
+from orderless.influence.classifier.head import FeatureMap, Head, UnexplainableError
+from orderless.influence.classifier.last_layer import LastLayer, logits_of
+from orderless.influence.classifier.places import Places
+from orderless.influence.classifier.tape import DROPPED, Site, Tape
+from orderless.influence.classifier.terms import ROUNDING, HeadTerms
+
+SPARE_STEPS = 64  # a batch may take more steps than one image did
+SIZES = 64  # of images, whose places are remembered
 
 
-class _Head(NamedTuple):
-    last: Call  # the last layer
-    parts: Sum  # of its input
-    found: Unwinding
+class _Pass(NamedTuple):
+    tape: Tape
+    last: LastLayer
 
 
 class Classifier(nn.Module):
     """`model` in evaluation mode, as a descriptor and a linear layer. `image` is one that it takes.
 
-    The descriptor is the last layer's input, less any norm's shift, which joins the bias.
+    The descriptor is the last layer's input, less any shift that is the same for every image, which
+    joins the bias. `classes` is a hint, for a model with several outputs.
     """
 
     shift: Tensor
 
-    def __init__(self, model: nn.Module, image: Tensor, layer: str | None) -> None:
+    def __init__(self, model: nn.Module, image: Tensor, layer: str | None, classes: int) -> None:
         super().__init__()
-        self.model, self.layer = model, layer
+        self.model, self.layer, self.classes = model, layer, classes
         if layer is not None and layer not in (names := [*dict(model.named_modules())][1:]):
             raise ValueError(f"layer={layer!r} is no module of the model, such as {names[-8:]}")
-        last, parts, _ = self._head(image[None])
-        weight, bias = _weight_and_bias(last)
-        self.register_buffer("shift", parts.shift.clone())
+        self._places: dict[tuple, Places] = LRU(SIZES)
+        self._probes: dict[Site, Probe] = defaultdict(Probe)
+
+        self.linear = True
+        tape, last = self._pass(image[None])
+        weight, bias = last.weight_and_bias()
+        if not _gives(last, 1, weight, bias):  # its layers treat their rows unlike each other
+            self.linear = False
+            last = LastLayer(last.logits, linear=False)
+            weight, bias = last.weight_and_bias()
+        self.classes = len(weight)
+        self._keep = len(tape.steps) - min(step.number for step in last.inputs) + SPARE_STEPS
+
+        self.register_buffer("shift", self._common_remainder(image))
         self.classifier = nn.Linear(weight.shape[1], len(weight), device="meta")
-        self.classifier.weight = nn.Parameter(weight.clone(), requires_grad=False)
-        self.classifier.bias = nn.Parameter(bias + weight @ parts.shift, requires_grad=False)
+        self.classifier.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
+        self.classifier.bias = nn.Parameter(bias + weight @ self.shift, requires_grad=False)
+        self._own_layer: tuple[Tensor, Tensor] | None = weight.clone(), bias
+        self.register_load_state_dict_post_hook(_forget_own_layer)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.classifier(self.descriptors(images))
 
     def descriptors(self, images: Tensor) -> Tensor:
-        with _LastLayers(self.classifier.weight.shape) as layers:
-            logits = logits_of(self.model(images)).reshape(len(images), -1)
-        for pooled, weight, bias in reversed(layers.calls):
-            if _gives(logits, pooled, weight, bias):
-                return pooled - self.shift
-        raise ValueError(
-            "for some images the model's output is not that of its last linear layer, so another "
-            "model would be explained. Return that layer's logits, for every image."
-        )
+        _, last = self._pass(images, self._keep)
+        return self._checked(last, images) - self.shift
 
     def split(self, image: Tensor) -> tuple[Tensor, Terms, list[Edges]]:
-        last, parts, found = self._head(image[None])
-        descriptor = _pooled(last.name, last.args[0])[0] - self.shift
-        terms = Terms(parts.located, parts.unlocated if parts.unlocated.any() else None)
-        terms.check(descriptor, "the model's head")
-        assert found.grid is not None
-        if found.map is None:
-            return descriptor, terms, [tiles(image.shape[1:], found.grid)]
-        return (
-            descriptor,
-            terms,
-            [probe_of(self).edges(self._map, image, image.shape[1:], found.grid)],
+        head, last = self._head(image[None])
+        descriptor = self._checked(last, image[None])[0] - self.shift
+        edges = []
+        for grid, maps in head.maps.items():
+            site = maps[0].site  # the first map on a grid, since attention has mixed it least
+            extract = partial(self._map_at, site)
+            edges.append(self._probes[site].edges(extract, image, image.shape[1:], grid))
+        return descriptor, HeadTerms(head, last.axes, descriptor), edges
+
+    def _pass(self, images: Tensor, keep: int | None = None) -> _Pass:
+        tape = Tape(self.model, images, keep)
+        return _Pass(tape, LastLayer(logits_of(tape, self.classes), linear=self.linear))
+
+    def _head(self, images: Tensor) -> tuple[Head, LastLayer]:
+        with sdpa_kernel(SDPBackend.MATH):  # the fused kernels hide attention's weights
+            tape, last = self._pass(images)
+        named = tape.steps[-1] if self.layer is None else tape.by_module.get(self.layer)
+        if named is None:
+            raise ValueError(f"layer={self.layer!r} does not run, or returns no one tensor")
+        course = images.shape, *(step.name for step in tape.steps)
+        places = self._places.setdefault(course, Places(named.number))
+        try:
+            return Head(last.inputs, places), last
+        except UnexplainableError as error:
+            raise self._refusal(error) from None
+
+    def _map_at(self, site: Site, images: Tensor) -> Tensor:
+        """(1, channels, h, w). The head does not run, since it may take one size only."""
+        with sdpa_kernel(SDPBackend.MATH):
+            step = Tape(self.model, images, until=site).reached
+        place = Places(step.number).of(step) if step else None
+        if step is None or place is None:
+            raise ValueError("at this size the model takes other steps")
+        return FeatureMap(step.value, place, site).by_location().T.reshape(1, -1, *place.grid)
+
+    def _common_remainder(self, image: Tensor) -> Tensor:
+        """What no location adds to the descriptor, if two unlike images agree on it; else zero."""
+        remainders = []
+        for each in (image, image.flip(1, 2).roll(1, 0) / 2):
+            terms = self._verified_terms(each)
+            remainder = terms.unlocated
+            remainders.append(
+                torch.zeros_like(terms.descriptor) if remainder is None else remainder
+            )
+        first, second = remainders
+        agree = (first - second).norm() <= ROUNDING * (first.norm() + terms.descriptor.norm())
+        return first if agree else torch.zeros_like(first)
+
+    def _verified_terms(self, image: Tensor) -> HeadTerms:
+        """The remainder makes any terms add up, so the head itself is checked."""
+        head, last = self._head(image[None])
+        terms = HeadTerms(head, last.axes, last.descriptors(1)[0])
+        try:
+            _, again = terms.repeated(check=True)
+        except UnexplainableError as error:
+            raise self._refusal(error) from None
+        if not again.requires_grad:
+            raise self._refusal(f"no location of the image was found to reach {last.inputs[0]}")
+        if (again - terms.descriptor).norm() > TOLERANCE * terms.descriptor.norm():
+            raise self._refusal(f"the steps up to {last.inputs[0]} differ when they are repeated")
+        return terms
+
+    def _checked(self, last: LastLayer, images: Tensor) -> Tensor:
+        """The last layer's input. It is compared with the model's own, as ours may be refitted."""
+        if self._own_layer is None:
+            self._own_layer = self._pass(images[:1]).last.weight_and_bias()
+        weight, bias = (each.to(images) for each in self._own_layer)
+        if not _gives(last, len(images), weight, bias):
+            raise ValueError(
+                "for some images the model's output is not that of its last linear layer, so "
+                "another model would be explained. Return that layer's logits, for every image."
+            )
+        return last.descriptors(len(images))
+
+    def _refusal(self, reason: object) -> ValueError:
+        advice = "Its head lies between the feature map and the last linear layer."
+        if self.layer is not None:
+            advice = f"Its head starts at layer={self.layer!r}; a later one, or none, may work."
+        return ValueError(
+            f"this model cannot be explained: {reason}. {advice} An AlphaNet on the same backbone "
+            "can be explained, but it is a different classifier."
         )
 
-    def _map(self, images: Tensor) -> Any:
-        return self._head(images).found.map
 
-    def _head(self, images: Tensor) -> _Head:
-        trace = Trace(self.model, images)
-        last = final = trace.result.before_reshaping()
-        if final.name in MEANS and final.input:  # a layer at each location, and then the mean
-            last = final.input.before_reshaping()
-        pointwise = last.name == "conv2d" and last.args[1].shape[1:] == (
-            last.args[0].shape[1],
-            1,
-            1,
-        )
-        if not (last.name == "linear" or pointwise) or not last.input:
-            probabilities = "softmax" in last.name or "sigmoid" in last.name
-            raise refusal(last, "follows the last layer" + ": return the logits" * probabilities)
-
-        vector, logits = _pooled(last.name, last.args[0])[0], trace.result.output.flatten()
-        if not _gives(logits[None], vector[None], *_weight_and_bias(last)):
-            raise refusal(last, "does not give the model's logits")
-        found = Unwinding(trace, trace.outputs.get(self.layer or ""))
-        if last is final:
-            parts: Sum | None = found.split(last.input, len(vector))
-        else:
-            parts = found.mean_of(last.args[0], vector)
-        if parts is None or found.grid is None:
-            raise ValueError(f"no location of the image was found to reach {last.layer}. {ADVICE}")
-        return _Head(last, parts, found)
+def _forget_own_layer(classifier: Classifier, _: object) -> None:
+    classifier._own_layer = None
 
 
-class _LastLayers(TorchFunctionMode):
-    """Notes each layer with the last one's shape. Another head may run after the returned one."""
-
-    def __init__(self, shape: torch.Size) -> None:
-        super().__init__()
-        self.shape = shape
-        self.calls: list[tuple[Tensor, Tensor, Tensor]] = []  # the pooled input, weight and bias
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if func is F.linear or func is torch.conv2d:
-            call = Call(func.__name__, args, kwargs or {}, output, output, {}, "")
-            weight, bias = _weight_and_bias(call)
-            features = call.argument(0, "input")
-            if weight.shape == self.shape:
-                self.calls.append((_pooled(call.name, features), weight, bias))
-        return output
-
-
-def _gives(logits: Tensor, pooled: Tensor, weight: Tensor, bias: Tensor) -> bool:
-    """Whether a layer's output is `logits` (B, classes), but for rounding."""
-    if logits.shape != (len(pooled), len(weight)) or pooled.shape[1] != weight.shape[1]:
+def _gives(last: LastLayer, batch: int, weight: Tensor, bias: Tensor) -> bool:
+    """Whether this weight and bias turn the descriptors into the logits, but for rounding."""
+    if any(step.value is DROPPED for step in [last.logits, *last.inputs]):
         return False
-    rounding = 1e-3 * F.linear(pooled.abs(), weight.abs(), bias.abs())
-    return not ((F.linear(pooled, weight, bias) - logits).abs() > rounding).any()
-
-
-def _pooled(function: str, features: Tensor) -> Tensor:
-    """(B, channels): the mean of a last layer's input over its locations, if it has any."""
-    rows = features.movedim(1, -1) if function == "conv2d" else features
-    return rows.reshape(len(rows), -1, rows.shape[-1]).mean(1)
-
-
-def _weight_and_bias(last: Call) -> tuple[Tensor, Tensor]:
-    weight, bias = last.argument(1, "weight").detach().flatten(1), last.argument(2, "bias")
-    return weight, weight.new_zeros(len(weight)) if bias is None else bias.detach()
+    descriptors, logits = last.descriptors(batch), last.logits.value.reshape(batch, -1)
+    if (logits.shape[1], descriptors.shape[1]) != weight.shape:
+        return False
+    rounding = TOLERANCE * F.linear(descriptors.abs(), weight.abs(), bias.abs())
+    return not ((F.linear(descriptors, weight, bias) - logits).abs() > rounding).any()

@@ -15,13 +15,11 @@ NAME_KEYS = ("file_name", "filename", "path", "image_path", "image_file_path")
 
 
 def check_indexable(data: Any, name: str) -> None:
-    if hasattr(data, "dataset") and hasattr(data, "batch_sampler"):
-        raise ValueError(f"{name} is a DataLoader; pass its dataset")
     indexable = hasattr(data, "__getitem__") and hasattr(data, "__len__")
     if isinstance(data, IterableDataset) or not indexable or not len(data):
         raise ValueError(
-            f"{name} must be a Dataset that can be indexed, and not be empty. "
-            "Put a stream's samples in a list first."
+            f"{name} must be a Dataset that can be indexed, or a DataLoader of one, and not be "
+            "empty. Put a stream's samples in a list first."
         )
 
 
@@ -33,6 +31,20 @@ def unpacked(sample: Any) -> tuple[Any, Any]:
     if isinstance(sample, tuple | list) and sample:
         return sample[0], sample[1] if len(sample) > 1 else None
     return sample, None
+
+
+def with_image(sample: Any, change: Callable[[Any], Any]) -> Any:
+    """The same kind of sample, with `change(image)` in place of its image."""
+    if isinstance(sample, Mapping):
+        key = _image_key(sample)
+        return {**sample, key: change(sample[key])}
+    if isinstance(sample, tuple | list) and sample:
+        return change(sample[0]), *sample[1:]
+    return change(sample)
+
+
+def is_vector(label: Any) -> bool:
+    return isinstance(label, Tensor | np.ndarray | list | tuple) and np.prod(np.shape(label)) > 1
 
 
 def whole_number(label: Any) -> int | None:
@@ -69,12 +81,16 @@ def file_in(sample: Any) -> str | None:
     return _shortened(paths[0]) if paths else None
 
 
-def _image_in(sample: Mapping) -> Any:
-    images = _values(sample, IMAGE_KEYS)
-    if not images:
+def _image_key(sample: Mapping) -> str:
+    keys = [key for key in IMAGE_KEYS if key in sample]
+    if not keys:
         raise ValueError(f"a sample has the keys {[*sample]}, but none of {IMAGE_KEYS}")
-    arrays = [image for image in images if isinstance(image, Tensor | np.ndarray)]
-    image = (arrays or images)[0]
+    arrays = [key for key in keys if isinstance(sample[key], Tensor | np.ndarray)]
+    return (arrays or keys)[0]
+
+
+def _image_in(sample: Mapping) -> Any:
+    image = sample[_image_key(sample)]
     if isinstance(image, np.ndarray | list):
         image = torch.as_tensor(image)
     if isinstance(image, Tensor) and image.dim() == 4 and len(image) == 1:
