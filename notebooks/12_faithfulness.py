@@ -28,27 +28,31 @@ device = None  # None: CUDA if present
 retrain = False
 executor = "in-process"  # or "local" or "slurm", through submitit
 threads = 1  # per run
+model = None  # a timm model to fine-tune and test, in place of ours
 
 # %%
 import copy
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import timm
 import torch
 import torch.nn.functional as F
+import torchvision
 from captum.attr import LayerGradCam
 from captum.influence import TracInCPFast
 from captum.influence._core.arnoldi_influence_function import ArnoldiInfluenceFunction
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torchvision.transforms import Normalize
 
 from lab.data.planted import KINDS, Planted, other_classes, share_of_class
 from lab.data.tasks import Task, spaced
@@ -56,7 +60,7 @@ from lab.runs.code import Remembered
 from lab.runs.frozen import CHANNELS, FrozenBackbone
 from lab.runs.study import Study
 from lab.runs.sweep import sweep
-from lab.runs.training import Job, Row
+from lab.runs.training import Job, Row, mixed_precision
 from lab.show import style
 from lab.show.display import say, show_figure, show_table
 from lab.show.stats import Estimate, estimate, proportion
@@ -69,7 +73,7 @@ from orderless.influence import (
     fit_dual,
 )
 
-study = Study("12_faithfulness", profile, device, retrain, executor, threads)
+study = Study("12_faithfulness", profile, device, retrain, executor, threads, model)
 
 # %% [markdown]
 # ## The model
@@ -215,6 +219,165 @@ if len(by_head["compact"]):
     caught.explain(image).plot(figure=panel, label=label)
     which = "Compact α-pooling. The middle one of the decisions that a planted mark turned."
     show_figure(study, mark_figure, "faithfulness_mark", f"{FOOTER} {which}", photo=True)
+
+# %% [markdown]
+# ### In ordinary classifiers
+#
+# So far only a last layer has learned the marks. Now a network learns them in plain PyTorch, by a
+# usual recipe that is not tuned, and is [explained as it is](16_your_model.ipynb). All three marks
+# are planted at once, on a class each. The heads differ:
+#
+# - a ResNet-18 ends in a mean and a linear layer, or in a mean and a hidden layer with a ReLU;
+# - MobileNetV3 has a hidden layer with a smooth activation;
+# - VGG16 flattens its map into two hidden layers, and only those learn;
+# - DINOv2 (Oquab et al.) is a transformer, whose class token reads the patches in every block.
+
+# %%
+PHOTOS = study.pick(quick=Task("drawn", 56), standard=BIRDS, paper=BIRDS)
+
+
+@dataclass(frozen=True)
+class Ordinary:
+    name: str
+    model: str
+    task: Task = PHOTOS
+    hidden: int | None = None  # the width of a hidden layer that we add
+    lr: float = 1e-3
+    epochs: int = study.pick(quick=2, standard=4, paper=15)
+    marked: tuple[int, ...] = study.pick(quick=(1,), standard=(1, 5, 9), paper=(1, 5, 9))
+    most_decisions: int = study.pick(quick=2, standard=50, paper=1000)  # for each mark
+    seed: int = 0
+
+
+def pretrained(run: Ordinary, classes: int) -> nn.Module:
+    if run.name == "VGG16":  # torchvision's, since timm's hidden layers are slow convolutions
+        vgg = torchvision.models.vgg16()
+        weights = timm.create_model(run.model, pretrained=True).parameters()
+        vgg.load_state_dict(
+            {
+                name: weight.view_as(own)
+                for (name, own), weight in zip(vgg.named_parameters(), weights, strict=True)
+            }
+        )
+        vgg.features.requires_grad_(False)
+        vgg.classifier[-1] = nn.Linear(4096, classes)
+        return vgg
+    size = {"img_size": run.task.size} if run.model.startswith("vit") else {}
+    net = timm.create_model(run.model, pretrained=True, num_classes=run.hidden or classes, **size)
+    if run.hidden:
+        return nn.Sequential(net, nn.ReLU(), nn.Dropout(0.2), nn.Linear(run.hidden, classes))
+    return net
+
+
+class Normalized(Dataset):
+    def __init__(self, photos: Any) -> None:
+        self.photos, self.targets = photos, photos.labels
+        self.transform = Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image, label = self.photos[index]
+        return self.transform(image), label
+
+
+def fine_tuned(run: Ordinary, train_set: Normalized, job: Job) -> nn.Module:
+    net = pretrained(run, len(train_set.photos.class_names))
+    net.to(job.device, memory_format=torch.channels_last)
+    loader = DataLoader(train_set, batch_size=16, shuffle=True)
+    optimiser = torch.optim.AdamW([p for p in net.parameters() if p.requires_grad], fused=True)
+    rate = torch.optim.lr_scheduler.OneCycleLR(optimiser, run.lr, run.epochs * len(loader))
+    for epoch in range(run.epochs):
+        job.report(f"epoch {epoch + 1}")
+        for images, labels in loader:
+            with mixed_precision(job.device, cpu_too=True):
+                loss = F.cross_entropy(net(images.to(job.device)), labels.to(job.device))
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            rate.step()
+    return net.eval()
+
+
+# %% [markdown]
+# We explain the turned decisions, or evenly spaced ones if a mark turns many. We also ask how well
+# the training photos account for the model. A layer that Adam trained is no exact sum
+# $\sum_k \beta_k z_k$ over training descriptors, so β only approximates it. The measure is the
+# share of the test logits' variance that this sum explains.
+
+
+# %%
+def with_all_marks(run: Ordinary) -> Planted:
+    photos, marks = run.task.load().train, {}
+    for label, kind in zip(run.marked, KINDS, strict=False):
+        marks |= share_of_class(photos, label, 0.8, kind)
+    return Planted(photos, marks)
+
+
+def train_and_find(run: Ordinary, job: Job) -> list[Row]:
+    photos, test = with_all_marks(run), run.task.load().test
+    net = fine_tuned(run, Normalized(photos), job)
+    explainer = Explainer.fit(net, Normalized(photos), progress=False)
+
+    z = explainer.describe(Normalized(test)).descriptors
+    before = explainer.net.classifier(z).argmax(1).cpu()
+    logits = (z @ explainer.net.classifier.weight.T).cpu().double()
+    by_photos = (z.cpu().double() @ explainer.descriptors.cpu().double().T) @ explainer.beta.cpu()
+    r2 = 1 - (logits - by_photos).square().mean(0).sum() / logits.var(0).sum()
+    rows: list[Row] = [
+        {"accuracy": (before == test.labels).double().mean().item(), "r2": r2.item()}
+    ]
+
+    for target, kind in zip(run.marked, KINDS, strict=False):
+        marked = Normalized(Planted(test, other_classes(test, target, kind)))
+        turned = ((before != target) & (explainer.predict(marked) == target)).nonzero().flatten()
+        rows.append({"tried": len(marked.photos.marks), "turned": len(turned)})
+        for index in turned[spaced(min(run.most_decisions, len(turned)), len(turned))].tolist():
+            job.report(f"{kind}, photo {index}")
+            e = explainer.explain(marked[index][0], target=target)
+            held = any(marked.photos.holds(index, reason.box) for reason in e.reasons[:1])
+            first = [match for reason in e.reasons[:1] for match in reason.matches[:1]]
+            taught = any(photos.holds(match.index, match.train_box) for match in first)
+            unlocated = round(e.unlocated / (e.score - e.bias), 3)
+            rows.append({"mark": kind, "held": held, "both": held and taught, "z0": unlocated})
+    return rows
+
+
+# %%
+WITH_MLP = Ordinary("ResNet-18, MLP head", RESNET, hidden=256)
+DINO = Ordinary("DINOv2", "vit_small_patch14_dinov2.lvd142m", lr=5e-5)
+FIVE = [
+    Ordinary("ResNet-18", RESNET),
+    WITH_MLP,
+    Ordinary("MobileNetV3", "mobilenetv3_large_100.ra_in1k"),
+    Ordinary("VGG16", "vgg16.tv_in1k", replace(BIRDS, per_class=(30, 12)), lr=1e-4),
+    replace(DINO, task=replace(BIRDS, size=168)),
+]
+ordinary_runs = study.pick(quick=[WITH_MLP, DINO], standard=FIVE, paper=FIVE)
+if model:
+    ordinary_runs = [Ordinary(model, model, lr=1e-4)]
+ordinary = sweep(study, "ordinary", ordinary_runs, lambda run: run.model, train_and_find)
+
+
+# %%
+def found_in(rows: pd.DataFrame) -> dict[str, str]:
+    decisions = rows.reindex(columns=["mark", "held", "both", "z0"]).dropna()
+    by_mark = {kind: decisions[decisions.mark == kind] for kind in KINDS}
+    return {
+        "clean accuracy (%)": f"{100 * rows.accuracy.mean():.1f}",
+        "turned decisions": f"{rows.turned.sum():.0f} of {rows.tried.sum():.0f}",
+        "explained": f"{len(decisions)}",
+        f"{BOTH_ENDS} (%)": proportion(decisions.both),
+        "first reason, this photo (%)": proportion(decisions.held),
+        **{f"{BOTH_ENDS}: {kind} (%)": proportion(own.both) for kind, own in by_mark.items()},
+        "of the score, with no location (%)": f"{estimate(100 * decisions.z0):.0f}",
+        "R² of the test logits": f"{rows.r2.mean():.3f}",
+    }
+
+
+by_model = {name: found_in(rows) for name, rows in ordinary.groupby("name", sort=False)}
+show_table(study, pd.DataFrame(by_model), "faithfulness_ordinary")
 
 # %% [markdown]
 # ## Test 2: hide the first reason

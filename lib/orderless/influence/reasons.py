@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orderless.influence.decision import Decision
+from orderless.influence.fit import Example
 from orderless.influence.geometry import Box
 from orderless.influence.peaks import LEVEL, Peak, peaks
 
@@ -20,6 +21,7 @@ MOST_REASONS = 3
 CANDIDATES = 5  # the highest peaks, of which those with the most evidence become reasons
 MOST_MATCHES = 3  # of each reason
 SHORTLIST = 6  # training images searched for each reason; each costs a pass through the backbone
+SHARPNESS = 4  # the power of a cosine, so that a box sits on the most alike locations
 FAINTEST = 0.08  # of the image's strongest evidence on either side; a lower peak is no reason
 
 
@@ -60,6 +62,13 @@ class Account(NamedTuple):
         return rest_of(self.decision, self.reasons)
 
 
+class _Sighting(NamedTuple):
+    likeness: float
+    number: int  # in the training set
+    example: Example
+    peak: Peak
+
+
 def find_reasons(decision: Decision) -> list[Reason]:
     """The strongest first."""
     evidence = decision.evidence
@@ -69,13 +78,18 @@ def find_reasons(decision: Decision) -> list[Reason]:
     found = islice(peaks(values, decision.cells, floor), CANDIDATES)
     strongest = sorted(found, key=lambda peak: -float(values[peak.core].sum()))[:MOST_REASONS]
 
+    if not strongest:
+        return []
+    cores = torch.stack([peak.core for peak in strongest]).to(evidence) * decision.inside
+    wholes = torch.stack(_widened(strongest, values)).to(evidence) * decision.inside
+    core_terms, all_terms = decision.regions.terms.sums(torch.cat([cores, wholes])).chunk(2)
+    looks = (cores * evidence.abs()) @ decision.regions.terms.features.to(evidence)
+
     reasons = []
-    for peak, members in zip(strongest, _widened(strongest, values), strict=True):
-        core_weights = peak.core.to(evidence) * decision.inside
-        weights = members.to(evidence) * decision.inside
-        core_terms, all_terms = decision.regions.terms.sums(torch.stack([core_weights, weights]))
-        matches = _precedents(decision, core_terms, all_terms)
-        reasons.append(Reason(peak.box, float(weights @ evidence), matches, weights))
+    for number, peak in enumerate(strongest):
+        shortlist = _shortlist(decision, core_terms[number])
+        matches = _precedents(decision, shortlist, looks[number], all_terms[number])
+        reasons.append(Reason(peak.box, float(wholes[number] @ evidence), matches, wholes[number]))
     return reasons
 
 
@@ -96,31 +110,46 @@ def _widened(ranked: list[Peak], values: Tensor) -> list[Tensor]:
     return [peak.core for peak in ranked]
 
 
-def _precedents(decision: Decision, core_terms: Tensor, all_terms: Tensor) -> list[Precedent]:
-    """Shortlist training images by descriptor, then rank them by their most similar location.
-
-    A reason's terms are summed over its peak, to search by, and over all of it, for the amounts.
-    """
+def _shortlist(decision: Decision, terms: Tensor) -> list[int]:
+    """The training images whose descriptors hold most of a peak's terms."""
     fit = decision.fit
-    # Without what all images share, or any strong feature would look like the region.
-    common = F.normalize(fit.mean_descriptor, dim=0)
-    specific = core_terms - common * (common @ core_terms)
-    query = specific if specific.norm() > 1e-3 * core_terms.norm() else core_terms
-
+    query = _specific(terms, fit.mean_descriptor)
     eligible = _teachers(decision).to(query.device)
     similarity = (fit.descriptors @ query).masked_fill(~eligible, -torch.inf)
-    shortlist = similarity.topk(min(SHORTLIST, int(eligible.sum()))).indices
-    closeness = {}
-    for index in shortlist.tolist():
-        train, image, label, name = fit.recent_example(index)
-        by_location = train.terms.projections(query)
-        peak = next(peaks(by_location, train.cells), None)
+    return similarity.topk(min(SHORTLIST, int(eligible.sum()))).indices.tolist()
+
+
+def _precedents(
+    decision: Decision, shortlist: list[int], look: Tensor, terms: Tensor
+) -> list[Precedent]:
+    """The regions whose local features are most like `look`. `terms` give their amounts."""
+    usual_here = decision.regions.terms.features.mean(0)
+    sightings = []
+    for index in shortlist:
+        example = decision.fit.recent_example(index)
+        features = example.regions.terms.features
+        usual = usual_here + features.mean(0)
+        cosines = F.cosine_similarity(_specific(features, usual), _specific(look, usual), -1, 1e-30)
+        peak = next(peaks(cosines.clamp(min=0) ** SHARPNESS, example.regions.cells), None)
         if peak is not None:
-            shared = train.terms.projections(all_terms).cpu()[peak.core].sum()
-            amount = float(decision.beta[index]) * float(shared)
-            precedent = Precedent(index, label, peak.box, amount, name, image)
-            closeness[precedent] = float(by_location.max())
-    return sorted(closeness, key=lambda precedent: -closeness[precedent])[:MOST_MATCHES]
+            sightings.append(_Sighting(float(cosines.max()), index, example, peak))
+
+    precedents = []
+    for _, index, example, peak in sorted(sightings, key=lambda s: -s.likeness)[:MOST_MATCHES]:
+        shared = example.regions.terms.projections(terms).cpu()[peak.core].sum()
+        amount = float(decision.beta[index]) * float(shared)
+        precedents.append(
+            Precedent(index, example.label, peak.box, amount, example.name, example.image)
+        )
+    return precedents
+
+
+def _specific(vectors: Tensor, usual: Tensor) -> Tensor:
+    """Without their part along `usual`, or any strong feature would look like any other."""
+    axis = F.normalize(usual, dim=0, eps=1e-30)
+    rest = vectors - (vectors @ axis)[..., None] * axis
+    is_left = rest.norm(dim=-1, keepdim=True) > 1e-3 * vectors.norm(dim=-1, keepdim=True)
+    return rest.where(is_left, vectors)
 
 
 def _teachers(decision: Decision) -> Tensor:

@@ -68,7 +68,7 @@ def downloaded_folder(
             if not folder.is_dir():
                 _unpack(archive, Path(scratch, "all"))
                 unpacked = Path(scratch, "all", inside or folder.name)
-                if photos and (found := len(list(unpacked.rglob("[!.]*.jpg")))) != photos:
+                if photos and (found := len(list(unpacked.rglob("[!.]*.jp*g")))) != photos:
                     raise OSError(f"it holds {found:,} photos, not {photos:,}")
                 unpacked.rename(folder)
     except (OSError, EOFError, BadZipFile, tarfile.TarError, zlib.error) as error:

@@ -23,7 +23,8 @@ class Study:
     """One execution of a notebook.
 
     `knobs` are the notebook's own parameters, each a positive integer or None for "what the profile
-    says". Setting any sends all output to build/, so committed files are never overwritten.
+    says". Setting any, or a `model`, sends all output to build/, so committed files are never
+    overwritten.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class Study:
         retrain: Any,
         executor: str = "in-process",
         threads: int = 1,
+        model: str | None = None,
         **knobs: int | None,
     ) -> None:
         _refuse_unknown_parameters()
@@ -44,7 +46,11 @@ class Study:
         self.device = _device(device, here=executor != "slurm")
         distributed.join(self.device)
         self.retrain = FLAGS[_one_of("retrain", str(retrain).lower(), tuple(FLAGS))]
-        self.knobs = {key: _positive(key, n) for key, n in knobs.items() if n is not None}
+        self.knobs: dict[str, Any] = {
+            key: _positive(key, n) for key, n in knobs.items() if n is not None
+        }
+        if model is not None:
+            self.knobs["model"] = model
 
         self.scratch = root() / "build" / (f"{profile}-custom" if self.knobs else profile)
         committed = profile == "standard" and not self.knobs
