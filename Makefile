@@ -9,7 +9,7 @@ BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 RUN := $(if $(VENV),$(VENV)/$(BIN)/python,$(PYTHON)) -m
 SETUP := $(if $(VENV),$(VENV)/.installed)
 
-.PHONY: run report lint check test figures lab bench gpu-check rehearse test-browser
+.PHONY: run report lint check test figures lab bench gpu-check families rehearse test-browser
 
 run: $(SETUP)
 	$(RUN) lab.tools.execute --profile "$(PROFILE)" $(NB)
@@ -40,6 +40,9 @@ test: lint
 test-browser: $(SETUP)
 	$(if $(VENV),$(RUN) pip install --quiet --editable ".[browser]")
 	$(RUN) pytest -q tests/browser
+
+families: $(SETUP)
+	$(RUN) lab.tools.families
 
 rehearse: $(SETUP)
 	PYTHONPATH=tests/rehearsal $(RUN) rehearse $(NB)

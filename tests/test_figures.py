@@ -22,7 +22,7 @@ PHOTOS = {
     *("alpha_fig1", "alpha_fig2", "alpha_fig4", "alpha_fig7", "alpha_fig10", "alpha_contrast"),
     *("alpha_fig2_other_sets", "alpha_fig7_other_sets", "alpha_part_masks", "alpha_tour"),
     *("faithfulness_mark", "explorer", "reasons", "reasons_birds", "reasons_other_sets"),
-    *("your_model_reasons", "your_model_rivals", "which_pooling_reasons", "alpha_weights"),
+    *("your_model_reasons", "which_pooling_reasons", "alpha_weights"),
     *("shortcuts_planted", "shortcuts_mended", "shortcuts_real", "shortcuts_unlisted"),
     *(f"your_images_{each}" for each in ("alpha", "confusion", "mistakes", "suspects")),
 }

@@ -145,37 +145,6 @@ def test_heads_that_people_write(head, device):
     assert e.cells.grids == [(6, 8)] and e.cells.boxes[9].tolist() == [2.5, 2.5, 6.5, 6.5]
 
 
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        (vision("mobilenet_v3_small"), r"hardswish in classifier\.1 \(Hardswish\)"),
-        (vision("squeezenet1_1"), r"relu in classifier\.2 \(ReLU\)"),
-        (
-            lambda: Own(nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten())),
-            r"pool\.0 \(AdaptiveMax",
-        ),
-        (
-            lambda: Own(nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten()), 32),
-            "not a mean over all",
-        ),
-        (lambda: Own(after=nn.LogSoftmax(1)), r"after \(LogSoftmax\).*return the logits"),
-        (lambda: Own(after=lambda x: (x, x)), "tensor of logits, not a tuple"),
-    ],
-)
-def test_another_head_is_refused_by_name(build, message):
-    with pytest.raises(ValueError, match=message):
-        fit(build(), photos())
-
-
-def test_layer_names_a_map_that_is_not_found():
-    model = Own(lambda x: torch.einsum("bchw->bc", x) / x[0, 0].numel())
-    with pytest.raises(ValueError, match=r"einsum in the model's forward .* layer="):
-        fit(model, photos())
-    with pytest.raises(ValueError, match="layer='trunk' is no module"):
-        fit(model, photos(), layer="trunk")
-    check(fit(model, photos(), layer="body"), model, torch.randn(3, 16, 16))
-
-
 def pruned(model):
     prune.l1_unstructured(model.body[0], "weight", 0.5)
     prune.l1_unstructured(model.last, "weight", 0.3)
@@ -258,7 +227,7 @@ def test_the_training_images_account_for_the_logits():
     each = [explainer.explain(x, target=0) for x, _ in unseen]
     scores, left = (torch.tensor([getattr(e, key) for e in each]) for key in ("score", "leftover"))
     assert 0 < left.square().mean() < 0.02 * scores.var()
-    assert "The training images account for all but" in repr(each[0])
+    assert "a part that none of them accounts for" in repr(each[0])
     assert explainer.predict(unseen).tolist() == [y for _, y in unseen]
     assert explainer.predict(torch.stack([x for x, _ in unseen])).tolist() == [y for _, y in unseen]
 

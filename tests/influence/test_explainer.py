@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -184,7 +185,8 @@ def test_the_picture_prints_names_as_typed(make_net, train_set, image, top):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"image": Image.new("RGB", (8, 8))}, "not a Image"),
+        ({"image": Image.new("RGB", (8, 8))}, "Pass transform="),
+        ({"image": np.zeros((8, 8, 3))}, "not a ndarray. Prepare it as .* with any Normalize"),
         ({"image": torch.zeros(3, 8, 8, dtype=torch.uint8)}, "divide by 255"),
         ({"image": torch.zeros(1, 8, 8)}, r"shape is \(1, 8, 8\)"),
         ({"image": torch.full((3, 8, 8), 255.0)}, "255 to 255"),
@@ -202,9 +204,11 @@ def test_bad_questions_are_named(explainer, image, arguments, message):
 
 
 class Flipping(list):
+    chance = np.random.default_rng(0)  # its own, which no seed reaches
+
     def __getitem__(self, index):
         image, label = super().__getitem__(index)
-        return image.flip(2) if torch.rand(()) < 0.5 else image, label
+        return image.flip(2) if self.chance.random() < 0.5 else image, label
 
 
 @pytest.mark.parametrize(

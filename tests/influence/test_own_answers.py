@@ -92,6 +92,13 @@ def test_training_mode_changes_no_answer_and_no_statistics(images):
 
 def test_what_is_left_over_is_said_of_the_part_that_it_belongs_to(images):
     explainer = fit(Colours(), images)
-    assert repr(explainer.explain(images[0])).endswith("of it.")
+    assert "\nBias aside, the training photos add" in repr(explainer.explain(images[0]))
     in_region = explainer.explain(images[0], region=(0, 0, 16, 16))
-    assert repr(in_region).endswith("of what the chosen region adds.")
+    assert "\nIn the chosen region, the training photos" in repr(in_region)
+
+
+def test_a_small_region_in_the_first_reason_has_a_reason(images):
+    explainer = fit(Colours(), images)
+    e = explainer.explain(images[0])
+    x, y = e.cells.centres[e.evidence.argmax()].tolist()
+    assert explainer.explain(images[0], region=(x - 0.5, y - 0.5, x + 0.5, y + 0.5)).reasons

@@ -57,7 +57,8 @@ def test_a_version_2_file_gives_the_numbers_that_it_gave(name, tmp_path):
     opened.save(tmp_path / "again")
     for explainer in (opened, Explainer.load(tmp_path / "again", MODELS[name](), TRAIN_SET)):
         explanation = explainer.explain(IMAGE, target=0)
-        for field in ("logits", "influence", "evidence"):
+        # A file holds no evidence, and a class token's is now followed through its MLPs too.
+        for field in ["logits", "influence"] + ["evidence"] * (name != "vit"):
             then = expected[f"{name}.{field}"]
             tolerance = 1e-3 * float(then.abs().max())
             assert_close(getattr(explanation, field), then, rtol=0, atol=tolerance)

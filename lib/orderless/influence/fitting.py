@@ -53,10 +53,7 @@ def fitted(
     takes_rgb = is_alpha_net and normalize is None
     examples = Examples(train_set, None if takes_rgb else UNCHANGED, transform=transform)
     examples.items.check_transform()
-    some = examples.some()
-    listed = examples.labels(some)
-    likely_classes = max(int(listed.max()) + 1, len(examples.classes or ()))
-    net = explainable(copied, examples, layer, likely_classes)
+    net = explainable(copied, examples, layer)
     last_layer = net.classifier
     classes = len(readout(last_layer.out_features, last_layer.weight))
     if refit is None:
@@ -66,7 +63,8 @@ def fitted(
     names = class_names_of(class_names, examples.classes, classes)
     _check_memory(last_layer, len(examples))
     examples.number_by_name(names)
-    _check_labels(listed.apply_(lambda label: examples.numbers.get(label, label)), classes, refit)
+    some = examples.some()
+    _check_labels(examples.labels(some), classes, refit)
     images = [image for image, _ in some.values()]
     if not takes_rgb:
         examples.normalize = normalize_of(normalize, examples.items.dataset, images, transform)
@@ -108,13 +106,16 @@ def fitted(
     )
 
 
-def explainable(copied: nn.Module, examples: Examples, layer: str | None, classes: int) -> Model:
+def explainable(
+    copied: nn.Module, examples: Examples, layer: str | None, classes: int | None = None
+) -> Model:
     """A plain copy of a caller's model, as a `Model`."""
     if isinstance(copied, AlphaNet):
         if layer is not None:
             raise ValueError("layer is for other models; an AlphaNet pools its backbone's map")
         return copied
     image, _ = examples[0]
+    classes = classes or examples.likely_classes()
     like = next(copied.parameters(), torch.zeros(()))
     return Classifier(copied.requires_grad_(False), image.to(like), layer, classes).eval()
 

@@ -130,7 +130,8 @@ def _precedents(
         features = example.regions.terms.features
         usual = usual_here + features.mean(0)
         cosines = F.cosine_similarity(_specific(features, usual), _specific(look, usual), -1, 1e-30)
-        peak = next(peaks(cosines.clamp(min=0) ** SHARPNESS, example.regions.cells), None)
+        heights = cosines.clamp(min=0) ** SHARPNESS if cosines.max() > 0 else cosines + 2
+        peak = next(peaks(heights, example.regions.cells), None)
         if peak is not None:
             sightings.append(_Sighting(float(cosines.max()), index, example, peak))
 

@@ -107,16 +107,6 @@ def by_each_head(
     return describe_all(side_by_side, photos, device=device, progress=True).split(sizes, 1)
 
 
-def kept_weights(train: Callable[[], nn.Module], *identity: Any) -> dict[str, Tensor]:
-    """The weights that `train` gives, kept on disk, so that redrawing a figure trains nothing."""
-    lookup = joblib.Memory(cache_folder(), verbose=0).cache(_weights, ignore=["train"])
-    return lookup(train, repr(identity))
-
-
-def _weights(train: Callable[[], nn.Module], identity: str) -> dict[str, Tensor]:
-    return train().cpu().state_dict()
-
-
 @cache  # each new wrapper rereads this file, and wipes the folder if a pull has changed it since
 def _lookup(folder: Path | None) -> Any:
     return joblib.Memory(folder, compress=1, verbose=0).cache(_feature_map, ignore=["device"])

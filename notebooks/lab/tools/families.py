@@ -59,7 +59,7 @@ def families() -> Iterator[Family]:
             name = smallest(names)
             usual: Any = timm.get_pretrained_cfg(name)
             side = usual.input_size[1] if usual and usual.input_size[1] <= LARGEST else 256
-            resized = {"img_size": side} if usual and usual.fixed_input_size else {}
+            resized: Any = {"img_size": side} if usual and usual.fixed_input_size else {}
             build = partial(timm.create_model, name, num_classes=CLASSES, **resized)
             yield Family("timm", module, name, side, build)
     by_module = defaultdict(list)
@@ -82,7 +82,7 @@ def shaken(model: nn.Module, images: Tensor) -> nn.Module:
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.numel() > 1 and parameter.std() < 1e-4:
-                parameter += 0.1 * torch.randn_like(parameter)
+                parameter.add_(0.1 * torch.randn_like(parameter))
         torch.optim.swa_utils.update_bn([images], model)
     return model.eval()
 

@@ -14,7 +14,7 @@ import jupytext
 from lab.paths import root
 from lab.runs.sweep import STORED_ONLY
 
-PHOTOS_THROUGHOUT = ("00_tour", "13_your_images")  # they store no results
+PHOTOS_THROUGHOUT = ("00_tour", "13_your_images", "16_your_model")  # they store no results
 
 
 def redraw(source: Path) -> None:

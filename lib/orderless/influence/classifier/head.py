@@ -16,7 +16,7 @@ from torch import Tensor
 
 from orderless.influence.classifier import gates, operators
 from orderless.influence.classifier.places import Place, Places, follow
-from orderless.influence.classifier.tape import Site, Step, mapped, recorded, varies
+from orderless.influence.classifier.tape import Site, Step, leaves, mapped, recorded, varies
 
 Grid = tuple[int, int]
 
@@ -106,7 +106,7 @@ class _Compiler:
                 needed.add(step)
                 held = gates.held_arguments(step)
                 free = [arg for position, arg in enumerate(step.args) if position not in held]
-                mapped(lambda each: varies(each) and waiting.append(each), free)
+                waiting += filter(varies, leaves(free))
         for step in sorted(needed, key=lambda each: each.number):
             rearranges = operators.moves(step) and any(map(self.places.of, step.sources))
             self._slots[step] = self._move(step) if rearranges else self._compute(step)

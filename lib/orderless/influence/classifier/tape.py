@@ -123,7 +123,7 @@ class Tape(TorchDispatchMode):
         self._running = ["the model's forward"]
         pixels = images.clone()  # a model may normalise them in place
         self._note(pixels, Operator(torch.ops.aten.lift_fresh.default), [])
-        with suppress(_Stop), ExitStack() as hooks, _KeepingTheBatch(self), self:
+        with suppress(_Stop), ExitStack() as hooks, _AboveAutograd(self), self:
             for name, module in [*model.named_modules()][1:]:
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                 hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
@@ -133,8 +133,6 @@ class Tape(TorchDispatchMode):
         return self._by_tensor.get(value) if isinstance(value, Tensor) else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.reached:  # one step late, so that autograd has finished with that one
-            raise _Stop
         kwargs = kwargs or {}
         if _reads_only_the_shape(func) or not any(map(self.step_of, leaves(args))):
             return func(*args, **kwargs)
@@ -186,8 +184,8 @@ class Tape(TorchDispatchMode):
         self.by_module[name] = self.step_of(output)
 
 
-class _KeepingTheBatch(TorchFunctionMode):
-    """A bare `squeeze()` would drop a batch of one, which the model never met in training.
+class _AboveAutograd(TorchFunctionMode):
+    """Stops a tape, and keeps a bare `squeeze()` from dropping a batch of one.
 
     Any such mode also keeps torch's transformers off their fused path, which hides their steps.
     """
@@ -197,6 +195,8 @@ class _KeepingTheBatch(TorchFunctionMode):
         self.tape = tape
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.tape.reached:  # here, and not at the step itself, autograd has finished with it
+            raise _Stop
         bare = func in (torch.squeeze, Tensor.squeeze) and len(args) == 1 and not kwargs
         if bare and self.tape.step_of(args[0]):
             return func(args[0], tuple(range(1, args[0].dim())))

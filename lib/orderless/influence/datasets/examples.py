@@ -107,10 +107,19 @@ class Examples:
             other.numbers = class_numbers(other.classes, trained, class_names)
         return other
 
+    def likely_classes(self) -> int:
+        """How many there seem to be, without reading the whole set."""
+        if self.classes:
+            return len(self.classes)
+        return 1 + max(self[index][1] for index in self._spaced())
+
+    def _spaced(self) -> list[int]:
+        return sorted({n * len(self) // REPEATED_READS for n in range(REPEATED_READS)})
+
     def some(self) -> dict[int, tuple[Tensor, int]]:
         """Evenly spaced examples by their indices. Each must read the same twice."""
         found = {}
-        for index in sorted({n * len(self) // REPEATED_READS for n in range(REPEATED_READS)}):
+        for index in self._spaced():
             image, label = self[index]
             image = image.clone()  # a data set may reuse its buffer
             if not torch.equal(image, self[index][0]):

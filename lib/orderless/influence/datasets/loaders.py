@@ -19,22 +19,21 @@ MOST_DRAWS = 100  # of each item in an epoch; a sampler may be endless
 
 def drawn_from(loader: DataLoader) -> Any:
     """Each item once, in the order of the data set unless the sampler has a fixed one."""
-    if isinstance(loader.dataset, IterableDataset):
-        return loader.dataset
+    dataset: Any = loader.dataset
+    if isinstance(dataset, IterableDataset):
+        return dataset
     batches = loader.batch_sampler
     is_plain = batches is None or type(batches) is BatchSampler
     sampler: Any = getattr(batches, "sampler", loader.sampler) if is_plain else batches
     if type(sampler) in IMPARTIAL:
-        count = len(getattr(sampler, "data_source", loader.dataset))
-        return (
-            loader.dataset if count == len(loader.dataset) else Subset(loader.dataset, range(count))
-        )
+        count = len(getattr(sampler, "data_source", dataset))
+        return dataset if count == len(dataset) else Subset(dataset, range(count))
     if type(sampler) is torch_data.WeightedRandomSampler:
-        return Subset(loader.dataset, sampler.weights.nonzero().flatten().tolist())
+        return Subset(dataset, sampler.weights.nonzero().flatten().tolist())
 
     # A copy, since drawing moves a sampler's own generator on.
-    sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
-    most = MOST_DRAWS * len(loader.dataset)
+    sampler = copy.deepcopy(sampler, {id(dataset): dataset})
+    most = MOST_DRAWS * len(dataset)
     with seeded(0):
         first, second = [_epoch(sampler, is_plain, most) for _ in range(2)]
     if set(first) != set(second):
@@ -42,9 +41,7 @@ def drawn_from(loader: DataLoader) -> Any:
             f"the loader's {type(sampler).__name__} draws other items in every epoch, so it does "
             "not say which are the training set. Pass the loader's dataset, or a Subset of it."
         )
-    return Subset(
-        loader.dataset, list(dict.fromkeys(first)) if first == second else sorted({*first})
-    )
+    return Subset(dataset, list(dict.fromkeys(first)) if first == second else sorted({*first}))
 
 
 def collation_of(loader: DataLoader) -> "Collation | None":

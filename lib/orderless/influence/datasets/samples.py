@@ -1,5 +1,6 @@
 """Where a data set keeps its images, labels and file names."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -44,7 +45,8 @@ def with_image(sample: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def is_vector(label: Any) -> bool:
-    return isinstance(label, Tensor | np.ndarray | list | tuple) and np.prod(np.shape(label)) > 1
+    is_array = isinstance(label, Tensor | np.ndarray | list | tuple)
+    return is_array and math.prod(np.shape(label)) > 1
 
 
 def whole_number(label: Any) -> int | None:
