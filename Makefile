@@ -9,7 +9,7 @@ BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 RUN := $(if $(VENV),$(VENV)/$(BIN)/python,$(PYTHON)) -m
 SETUP := $(if $(VENV),$(VENV)/.installed)
 
-.PHONY: run report lint check test figures lab bench gpu-check families rehearse test-browser
+.PHONY: run report lint check test figures verify lab bench gpu-check families rehearse test-browser
 
 run: $(SETUP)
 	$(RUN) lab.tools.execute --profile "$(PROFILE)" $(NB)
@@ -49,6 +49,9 @@ rehearse: $(SETUP)
 
 figures: $(SETUP)
 	$(RUN) lab.tools.redraw
+
+verify: $(SETUP)
+	$(RUN) lab.tools.verify $(NB)
 
 # Served from the root, or the notebooks' links to figures/ and docs/ lead nowhere.
 lab: $(SETUP)

@@ -232,13 +232,13 @@ say(
 # ## Fig. 4 and Table 2: error over training
 #
 # The paper's caption says "accuracy" where it means error. The MNIST panel draws the committed
-# results of [the MNIST notebook](02_mnist.ipynb), for the network that fits the paper's baseline.
+# results of [the MNIST notebook](02_mnist.ipynb), for the network that the paper describes.
 # Its epochs are much shorter.
 
 # %%
 PAPER = pd.DataFrame({"max": [67.3, 28.4, 18.5], "sorted": [49.2, 20.8, 14.8]}, [1, 3, 10])
 PAPER_MNIST = pd.DataFrame({"max": [30.2, 12.4, 8.1], "sorted": [22.5, 8.1, 5.8]}, [1, 3, 10])
-digits = committed_runs("02_mnist", "public").query("method in ['max', 'sorted']")
+digits = committed_runs("02_mnist", "main").query("method in ['max', 'sorted']")
 
 fig4, panels = style.subplots(1, 2, size=(10, 4.3))
 for axes, (title, ours, theirs) in zip(
@@ -250,7 +250,7 @@ for axes, (title, ours, theirs) in zip(
     axes.plot([], [], color=style.GREY, label="the paper", **style.PAPER_MARK)
     axes.set(xlabel="epoch", ylabel="test error (%)", ylim=(0, None), title=title)
     axes.legend()
-left = f"{mnist.DESCRIPTIONS['mnist']}; the public code's network; epochs of 400 images"
+left = f"{mnist.DESCRIPTIONS['mnist']}; the text's network; epochs of 400 images"
 left += f"; {digits.seed.nunique()} seeds"
 show_figure(study, fig4, "sorted_fig4", f"Left: {left}. Right: {FOOTER}")
 
@@ -339,7 +339,7 @@ for epoch, theirs in (PAPER["sorted"] - PAPER["max"]).items():
         f"CIFAR: sorted beats max after epoch {epoch}",
         "error minus max pooling's, in points",
     )
-    found, test = gain(trained, epoch), {"claimed": theirs, "key": epoch == 10}
+    found, test = gain(trained, epoch), {"claimed": theirs}
     claims.add(
         "Sorted Table 2, Fig. 4", says, what, found, "lower", setting, "sorted_fig4.png", **test
     )

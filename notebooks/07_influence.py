@@ -584,7 +584,7 @@ claims.equation(
 )
 by_pairs = ((y @ test_y.T) ** 2).mean((1, 2)) @ direct.beta
 says = "And over pairs of regions, if the last layer sits directly on the pool"
-claims.equation("Alpha Eq. 4", says, by_pairs, optimal @ pooled[12], key=True)
+claims.equation("Alpha Eq. 4", says, by_pairs, optimal @ pooled[12])
 
 setting = Setting(SETUP.briefly(), SETUP.papers_own)
 says, what = "A few regions weigh much", "the top match's share at α=2, in %"

@@ -437,8 +437,8 @@ show_paper_runs(study, "birds", paper_summary)
 # %% [markdown]
 # ## What held
 #
-# We judge by the paper's own measure. Each change is paired by test photo. The intervals do not
-# cover another fine-tuning run.
+# We judge by the paper's own measure, and in the last row by the whole score. Each change is
+# paired by test photo. The intervals do not cover another fine-tuning run.
 
 # %%
 claims = Claims(study)
@@ -451,9 +451,15 @@ for number, cause, models, setting, gain in [
     first, *_, last = models.values()
     item, where = f"Alpha Fig. {number}", (setting, f"alpha_fig{number}.png")
     head, rest = (estimate(share(last, "Eq. 5", p) - share(first, "Eq. 5", p)) for p in PARTS[::2])
-    what, test = "change in its share, in points", {"claimed": gain, "key": number == 8}
+    what, test = "change in its share, in points", {"claimed": gain}
     claims.add(item, f"{cause}: more head", what, head, "higher", *where, **test)
     claims.add(item, f"{cause}: less background", what, rest, "lower", *where)
+at_1, *_, at_2 = alphas.values()
+found = estimate(share(at_2, "score", "head") - share(at_1, "score", "head"))
+where = Setting(scale, BIRDS.papers_own), "alpha_fig8.png"
+claims.add(
+    "Alpha Fig. 8", "α=2 in place of 1: more head, in the score", what, found, "higher", *where
+)
 claims.show()
 
 # %% [markdown]

@@ -451,18 +451,15 @@ for name, best, rival in [("scenes", 1.25, 2.5), ("actions", 1.5, 2.5), ("birds"
             f"accuracy at {best} minus that at {rival}",
         )
         found = gain(name, best, rival)
-        claims.add("Alpha Fig. 6", says, what, found, "higher", *where(name), key=name == "actions")
+        claims.add("Alpha Fig. 6", says, what, found, "higher", *where(name))
 for finer, coarser in [("birds", "scenes"), ("actions", "scenes"), ("birds", "actions")]:
     if {finer, coarser} <= TASKS.keys():
         says, what = (
             f"{finer.capitalize()} want a larger α than {coarser}",
             "difference of their gains from 1.25 to 2.5",
         )
-        found, key = (
-            unpaired(gain(finer, 2.5, 1.25), gain(coarser, 2.5, 1.25)),
-            "actions" not in (finer, coarser),
-        )
-        claims.add("Alpha Fig. 6", says, what, found, "higher", *where(finer, coarser), key=key)
+        found = unpaired(gain(finer, 2.5, 1.25), gain(coarser, 2.5, 1.25))
+        claims.add("Alpha Fig. 6", says, what, found, "higher", *where(finer, coarser))
 for name, curves in accuracy.items():
     best = curves.loc[0].idxmax()
     says, what = f"1.5 is a good start for {name}", f"points lost beside α={best:g}"
@@ -475,7 +472,7 @@ for name in TASKS:
         "α=1.5 minus the normalised mean, in points",
     )
     found = gain(name, 1.5, None)
-    claims.add("Alpha, abstract", says, what, found, "higher", *where(name), key=name == "actions")
+    claims.add("Alpha, abstract", says, what, found, "higher", *where(name))
 claims.untested("Alpha Fig. 6", "VGG-M shows the same trend", "timm has no VGG-M")
 claims.show()
 

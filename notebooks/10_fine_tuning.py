@@ -509,7 +509,7 @@ def tuned_on(name: str) -> Setting:
 
 for name in ("birds", "aircraft"):
     where = "higher", tuned_on(name), "alpha_table1.csv"
-    test = {"claimed": PAPER[name]["α-pooling"] - PAPER[name]["bilinear"], "key": name == "birds"}
+    test = {"claimed": PAPER[name]["α-pooling"] - PAPER[name]["bilinear"]}
     says, found = f"A learned α beats bilinear pooling on {name}", lead(main, name, "bilinear")
     claims.add("Alpha Table 1", says, LEAD, found, *where, **test)
     if HEADS[0] in TUNED:
@@ -531,8 +531,7 @@ for title, (results, methods) in ON_ACTIONS.items():
     found = crossed(scores(results, "actions", "α-pooling"))
     for figure, place in [(86.0, "its table"), (83.5, "its text"), (81.7, "the earlier best")]:
         says = f"Stanford 40 reaches {figure}% ({place}){suffix}"
-        key = results is bound and figure == 86
-        claims.add("Alpha Table 1", says, "accuracy, in %", found, *where, bound=figure, key=key)
+        claims.add("Alpha Table 1", says, "accuracy, in %", found, *where, bound=figure)
     for rival in methods[:2]:
         says = f"On Stanford 40 it beats the {rival} head{suffix}"
         claims.add("Alpha, abstract", says, LEAD, lead(results, "actions", rival), *where)

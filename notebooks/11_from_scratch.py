@@ -368,7 +368,7 @@ clipped = Setting(scale + ", clipped gradient" * bool(Run.clip), papers_own=Run.
 FIG_5 = "higher", clipped, "alpha_fig5.png"
 for rival in METHODS[:2]:
     says, found = f"From scratch, α-pooling beats the {rival} head", lead(main, "α-pooling", rival)
-    test = {"claimed": PAPER["α-pooling"] - PAPER[rival], "key": rival == METHODS[0]}
+    test = {"claimed": PAPER["α-pooling"] - PAPER[rival]}
     claims.add("Alpha Fig. 5", says, LEAD, found, *FIG_5, **test)
 early = [scores(main[main.epoch <= EARLY], method).mean(1) for method in METHODS]
 found, what = estimate(early[-1] - early[0]), f"its lead after epoch {EARLY}"

@@ -53,7 +53,7 @@ def test_all_but_the_photos_redraw_without_data(checkout):
 
 def rounding_aside(table):
     """An equation's gap of 1e-16 or so differs between processors."""
-    return re.sub(r"gap: (0e\+00|\de-(0[4-9]|[1-9]\d))", "gap: none", table.read_text("utf-8"))
+    return re.sub(r"relative gap,[^,]*", "relative gap,", table.read_text("utf-8"))
 
 
 def test_the_readme_gives_the_advice_that_the_results_gave():

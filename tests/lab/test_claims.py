@@ -48,7 +48,7 @@ def test_a_stand_in_or_a_distant_baseline_tests_nothing(setting):
 
 def judged(profile):
     claims = Claims(Study("02_toy", profile, "cpu", False))
-    claims.add("Fig. 1", "It helps", "gain", around(3), "higher", OWN, key=True)
+    claims.add("Fig. 1", "It helps", "gain", around(3), "higher", OWN, claimed=4)
     claims.equation("Eq. 1", "It adds up", torch.ones(3), torch.ones(3))
     claims.show()
     return claims
@@ -59,8 +59,10 @@ def test_only_standard_verdicts_are_given_and_collected(checkout, capsys):
     assert "**reproduced**" in capsys.readouterr().out
     judged("quick")
     assert "reproduced" not in capsys.readouterr().out
-    collected = committed_claims()
-    assert list(collected.verdict) == ["reproduced"] * 2 and list(collected.key) == [True, False]
+    experiment, identity = committed_claims()
+    assert (experiment.verdict, experiment.kind) == ("reproduced", "experiment")
+    assert (experiment.found, experiment.claimed, experiment.stand_in) == (around(3), 4, "")
+    assert (identity.verdict, identity.kind) == ("reproduced", "identity")
 
 
 def test_quick_meets_and_misses_no_target(checkout):

@@ -65,10 +65,10 @@ def store(path: Path, record: Record) -> None:
         file.write("".join(f"{line}\n" for line in lines).encode())
 
 
-def provenance(device: torch.device) -> dict[str, Any]:
+def provenance(device: torch.device, threads: int) -> dict[str, Any]:
     return {
         "device": device_name(device),
-        "threads": torch.get_num_threads(),
+        "threads": threads,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "commit": _commit(),

@@ -1,5 +1,6 @@
 """A notebook's parameters, checked, and what follows from them."""
 
+import os
 import re
 import sys
 from itertools import pairwise
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 PROFILES = ("quick", "standard", "paper")
 EXECUTORS = ("in-process", "local", "slurm")
+FIGURES_ASIDE = "ORDERLESS_FIGURES_ASIDE"  # if this variable is set, figures go to build/
 # papermill's `-p retrain false` arrives as a string, which Python would take for true.
 FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -53,7 +55,7 @@ class Study:
             self.knobs["model"] = model
 
         self.scratch = root() / "build" / (f"{profile}-custom" if self.knobs else profile)
-        committed = profile == "standard" and not self.knobs
+        committed = profile == "standard" and not self.knobs and FIGURES_ASIDE not in os.environ
         self.figures = (root() if committed else self.scratch) / "figures"
         own = self.scratch / "results" / name
         shared = own if profile == "quick" else committed_results(name, profile)

@@ -24,6 +24,8 @@ from orderless.influence.describing import LOADERS
 STORED_ONLY = "ORDERLESS_STORED_ONLY"  # if this variable is set, nothing may train
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 JOB_MINUTES = {"local": 30 * 24 * 60, "slurm": 24 * 60}  # SBATCH_TIMELIMIT overrides Slurm's
+# Each is shown a sweep's study, name, runs with their records, and `fit`. `make verify` adds one.
+watchers: list[Callable[..., None]] = []
 
 
 def sweep(
@@ -65,6 +67,8 @@ def sweep(
                 _submit(worker, missing, bar)
         stored = _finished(study, keyed)
     records = [stored[key] for key in keyed]
+    for watcher in watchers:
+        watcher(study, name, list(zip(keyed.values(), records, strict=True)), fit)
     diverged = [record for record in records if record["diverged"]]
     minutes = sum(record["seconds"] for record in records) / 60
     devices = " and ".join(sorted({record["device"] for record in records}))
@@ -75,6 +79,18 @@ def sweep(
     for record in diverged:
         print("  diverged:", json.dumps(record["config"]))
     return _frame(records)
+
+
+def computed(study: Study, fit: Callable[[Any, Job], list[Row]], run: Any, job: Job) -> list[Row]:
+    """One run's rows, from its seed."""
+    threads = torch.get_num_threads()
+    # Sums depend on the thread count in their last bits, so every executor uses the same.
+    torch.set_num_threads(study.threads)
+    try:
+        torch.manual_seed(run.seed)
+        return fit(run, job)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _name_outdated(
@@ -168,17 +184,12 @@ class _Worker:
 
     def _train(self, key: str, run: Any, job: Job) -> None:
         # A resumed run keeps the digest of the code that began it.
-        began, threads = job.checkpoint.with_suffix(".recipe"), torch.get_num_threads()
+        began = job.checkpoint.with_suffix(".recipe")
         if distributed.rank() == 0 and not (job.checkpoint.exists() and began.exists()):
             began.write_text("unknown" if job.checkpoint.exists() else self.recipe)
-        # Sums depend on the thread count in their last bits, so every executor uses the same.
-        torch.set_num_threads(self.study.threads)
-        try:
-            origin, start = results.provenance(job.device), time.perf_counter()
-            torch.manual_seed(run.seed)
-            rows = self.fit(run, job)
-        finally:
-            torch.set_num_threads(threads)
+        origin = results.provenance(job.device, self.study.threads)
+        start = time.perf_counter()
+        rows = computed(self.study, self.fit, run, job)
         record = {
             "key": key,
             "config": asdict(run),

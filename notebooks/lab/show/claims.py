@@ -1,6 +1,7 @@
 """A paper's claims, and the one rule that judges them. Notebook 15 states the rule in words."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import pandas as pd
 from torch import Tensor
@@ -15,7 +16,8 @@ SUBSTANTIAL = 0.5  # of the claimed effect, or of ours for a control's
 AGREES = 1e-3  # the relative gap between an equation's sides
 UNTESTED, NO_VERDICT = "not tested", "none: quick is not a result"
 STAND_IN = {"reproduced": "agrees", "not reproduced": "disagrees"}
-INDEX = ["item", "the paper says"]
+IDENTITY, EXPERIMENT, NOT_RUN = "identity", "experiment", "not run"
+DECIMALS = 4
 
 
 class Setting(NamedTuple):
@@ -29,9 +31,57 @@ class Setting(NamedTuple):
     def near(self) -> bool:
         return self.errors is None or 1 / NEAR <= self.errors[0] / self.errors[1] <= NEAR
 
-    def __str__(self) -> str:
-        beside = "; baseline error {:.1f}%, the paper's {:.1f}%"
-        return self.scale + (beside.format(*self.errors) if self.errors else "")
+
+class Claim(NamedTuple):
+    """A row of the scorecard. A number that does not apply is NaN."""
+
+    item: str  # where the paper makes it
+    says: str
+    kind: str
+    setting: str
+    verdict: str = UNTESTED
+    stand_in: str = ""  # what a run on other terms than the paper's showed
+    quantity: str = ""
+    mean: float = math.nan
+    margin: float = math.nan  # half of the 95% interval
+    size: int = 0
+    diverged: int = 0
+    side: str = ""  # of `bound`, on which the paper puts the quantity
+    bound: float = math.nan
+    claimed: float = math.nan  # the paper's value
+    control: float = math.nan  # the value without the method
+    baseline_error: float = math.nan
+    papers_baseline_error: float = math.nan
+    notebook: str = ""
+    figure: str = ""
+
+    @property
+    def found(self) -> Estimate:
+        return Estimate(self.mean, self.margin, self.size, self.diverged)
+
+    @property
+    def outcome(self) -> str:
+        return f"{self.verdict}; stand-in: {self.stand_in}" if self.stand_in else self.verdict
+
+    @property
+    def measured(self) -> str:
+        if self.kind == NOT_RUN:
+            return "nothing"
+        if self.kind == IDENTITY:
+            return f"relative gap: {self.mean:.0e}"
+        notes = [f"claim: {'above' if self.side == 'higher' else 'below'} {self.bound:g}"]
+        if not math.isnan(self.claimed):
+            notes.append(f"as we read the paper: {self.claimed:.3g}")
+        if not math.isnan(self.control):
+            notes.append(f"the baseline has {self.control:.2f}")
+        return f"{self.quantity}: {self.found:.2f} ({'; '.join(notes)})"
+
+    @property
+    def scale(self) -> str:
+        if math.isnan(self.baseline_error):
+            return self.setting
+        errors = f"{self.baseline_error:.1f}%, the paper's {self.papers_baseline_error:.1f}%"
+        return f"{self.setting}; baseline error {errors}"
 
 
 def verdict(
@@ -63,11 +113,11 @@ def verdict(
 
 
 class Claims:
-    """One notebook's claims. `show` saves them for the scorecard, which opens with `key` ones."""
+    """One notebook's claims. `show` saves their numbers for the scorecard."""
 
     def __init__(self, study: Study) -> None:
         self.study = study
-        self.rows: dict[tuple[str, str], dict[str, str | bool]] = {}
+        self.rows: list[Claim] = []
 
     def add(
         self,
@@ -82,74 +132,75 @@ class Claims:
         bound: float = 0,
         claimed: float | None = None,
         control: float | None = None,
-        key: bool = False,
     ) -> None:
         """`what` names the quantity that was `found`. See `verdict` for the rest."""
-        notes = [f"claim: {'above' if side == 'higher' else 'below'} {bound:g}"]
-        notes += [f"as we read the paper: {claimed:.3g}"] if claimed is not None else []
-        notes += [f"the baseline has {control:.2f}"] if control is not None else []
-        outcome = verdict(found, side, setting, bound, claimed, control)
-        measured = f"{what}: {found:.2f} ({'; '.join(notes)})"
-        self._record(item, says, measured, str(setting), outcome, figure, key)
+        judged, stand_in = verdict(found, side, setting, bound, claimed, control)
+        our_error, their_error = setting.errors or (None, None)
+        self._record(
+            Claim(
+                item=item,
+                says=says,
+                kind=EXPERIMENT,
+                setting=setting.scale,
+                verdict=judged,
+                stand_in=stand_in,
+                quantity=what,
+                mean=_rounded(found.mean),
+                margin=_rounded(found.margin),
+                size=found.size,
+                diverged=found.missing,
+                side=side,
+                bound=bound,
+                claimed=_rounded(claimed),
+                control=_rounded(control),
+                baseline_error=_rounded(our_error),
+                papers_baseline_error=_rounded(their_error),
+                figure=figure,
+            )
+        )
 
-    def equation(
-        self, item: str, says: str, left: Tensor, right: Tensor, key: bool = False
-    ) -> None:
+    def equation(self, item: str, says: str, left: Tensor, right: Tensor) -> None:
         """Its two sides. A gap also stops the notebook, since the library computes one of them."""
         gap = float((left - right).detach().norm() / right.detach().norm())
-        exact = Setting("small made-up inputs", papers_own=True)
-        outcome = verdict(Estimate(gap, 0, 1, 0), "lower", exact, AGREES)
-        if outcome[0] != "reproduced":
+        if not gap < AGREES:
             raise AssertionError(f"the sides of {item} differ by {gap:.2g} of their size")
-        self._record(item, says, f"relative gap: {gap:.0e}", exact.scale, outcome, "", key)
+        identity = Claim(item, says, IDENTITY, "small made-up inputs", "reproduced")
+        self._record(identity._replace(quantity="relative gap", mean=float(f"{gap:.0e}")))
 
     def untested(self, item: str, says: str, why: str) -> None:
-        self._record(item, says, "nothing", why, (UNTESTED, ""), "", False)
+        self._record(Claim(item, says, NOT_RUN, why))
 
     def show(self) -> None:
-        table = pd.DataFrame.from_dict(self.rows, orient="index").rename_axis(INDEX)
-        save_table(self.study, table, f"claims_{self.study.name[:2]}")
+        save_table(self.study, as_table(self.rows), f"claims_{self.study.name[:2]}")
+        lines = [["Item", "The paper says", "We measured", "Scale", "Verdict"], ["---"] * 5]
+        for claim in self.rows:
+            is_a_test = claim.verdict not in (UNTESTED, NO_VERDICT)
+            outcome = f"**{claim.outcome}**" if is_a_test else claim.outcome
+            lines.append([claim.item, claim.says, claim.measured, claim.scale, outcome])
         rule = "[The scorecard](15_scorecard.ipynb) states the rule."
-        say(f"{as_markdown(table, links=False)}\n\n{rule} Run with {self.study.describe()}.")
+        say(f"{markdown_table(lines)}\n\n{rule} Run with {self.study.describe()}.")
 
-    def _record(
-        self,
-        item: str,
-        says: str,
-        measured: str,
-        scale: str,
-        outcome: tuple[str, str],
-        figure: str,
-        key: bool,
-    ) -> None:
-        judged, stand_in = (NO_VERDICT, "") if self.study.profile == "quick" else outcome
-        self.rows[item, says] = {
-            "we measured": measured,
-            "scale": scale,
-            "verdict": judged,
-            "our stand-in": stand_in,
-            "notebook": self.study.name,
-            "figure": figure,
-            "key": key,
-        }
+    def _record(self, claim: Claim) -> None:
+        if self.study.profile == "quick":
+            claim = claim._replace(verdict=NO_VERDICT, stand_in="")
+        self.rows.append(claim._replace(notebook=self.study.name))
 
 
-def committed_claims() -> pd.DataFrame:
+def committed_claims() -> list[Claim]:
     """All notebooks' claims, as the `standard` profile judged them."""
+    texts = {name: str for name, kind in Claim.__annotations__.items() if kind is str}
     files = sorted(root().glob("figures/claims_*.csv"))
-    return pd.concat(pd.read_csv(each, index_col=INDEX, keep_default_na=False) for each in files)
+    table = pd.concat(pd.read_csv(file, converters=texts) for file in files)
+    return [Claim(*row) for row in table.itertuples(index=False)]
 
 
-def outcomes(claims: pd.DataFrame) -> pd.Series:
-    return claims["verdict"] + claims["our stand-in"].map(lambda s: s and f"; stand-in: {s}")
+def as_table(claims: list[Claim]) -> pd.DataFrame:
+    return pd.DataFrame(claims).set_index(["item", "says"])
 
 
-def as_markdown(claims: pd.DataFrame, links: bool = True) -> str:
-    head = ["Item", "The paper says", "We measured", "Scale", "Verdict", *["See"] * links]
-    lines = [head, ["---"] * len(head)]
-    for (_, row), outcome in zip(claims.reset_index().iterrows(), outcomes(claims), strict=True):
-        see = f"[{row['notebook'][:2]}]({row['notebook']}.ipynb)"
-        see += f", [figure](../figures/{row['figure']})" if row["figure"] else ""
-        shown = outcome if row["verdict"] in (UNTESTED, NO_VERDICT) else f"**{outcome}**"
-        lines.append([*row[[*INDEX, "we measured", "scale"]], shown, *[see] * links])
+def markdown_table(lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _rounded(value: Any) -> float:
+    return math.nan if value is None else round(float(value), DECIMALS)
