@@ -270,10 +270,11 @@ say("; ".join(f"For {name} the rate is {RATE[each]:g}" for each, name in NETWORK
 METHODS = ["max", "k=2", "k=3", "k=4", "sorted"]
 SORTED = ["sorted", "sorted, exponential", "sorted, fast", "sorted, exponential, fast"]
 main_seeds = study.knob("seeds", quick=2, standard=20, paper=50)
+public_seeds = study.knob("seeds", quick=2, standard=5, paper=50)
 described = Run(lr=RATE["text"], evaluate_at=tuple(range(1, 11)))
 published = Run(variant="public", lr=RATE["public"], evaluate_at=(1, 2, 3, 5, 7, 10))
 text = experiment("main", [described], METHODS + SORTED[1:], main_seeds)
-public = experiment("public", [published], METHODS + SORTED[1:], main_seeds)
+public = experiment("public", [published], METHODS + SORTED[1:], public_seeds)
 RESULTS = {"text": text, "public": public}
 
 
@@ -294,7 +295,7 @@ show_table(study, by_epoch.rename_axis(index="epoch", columns="max pooling's tes
 
 
 # %%
-def footer(seeds: int, recipe: str) -> str:
+def footer(seeds: int | str, recipe: str) -> str:
     return f"{DESCRIPTIONS[Run.data]}. {recipe} Means and 95% intervals over {seeds} seeds."
 
 
@@ -385,8 +386,8 @@ for axes, (variant, runs) in zip(panels, RESULTS.items(), strict=True):
     axes.set(xlabel="epoch", title=NETWORKS[variant].capitalize())
 panels[0].set_ylabel(GAP_LABEL)
 panels[1].legend(loc="lower right")
-recipe = f"An epoch is {STEPS}."
-show_figure(study, variants_figure, "sorted_mnist_variants", footer(main_seeds, recipe))
+about = footer(f"{main_seeds} (left) and {public_seeds} (right)", f"An epoch is {STEPS}.")
+show_figure(study, variants_figure, "sorted_mnist_variants", about)
 
 # %% [markdown]
 # The table gives every method's final difference, and how much of a channel's weight has gone to

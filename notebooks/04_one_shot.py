@@ -401,11 +401,12 @@ show_table(study, pd.DataFrame(changes).rename_axis("change"), "sorted_omniglot_
 # ## Other pools, and the literal cosine
 #
 # The paper also says that a larger K helps, and that the k-th max beats max pooling too. These
-# networks all have 3×3 windows, and fewer seeds. A last run takes the cosine literally.
+# networks all have 3×3 windows, and fewer seeds. With one seed **an interval covers the episodes
+# alone**, and is too narrow for a verdict. A last run takes the cosine literally.
 
 # %%
 CONTROLS = ["sorted K=2", "sorted K=9", "k=2", "k=4", "average"]
-control_seeds = study.knob("seeds", quick=1, standard=3, paper=10)
+control_seeds = study.knob("seeds", quick=1, standard=1, paper=10)
 others = [Run(method, seed) for seed in range(control_seeds) for method in CONTROLS]
 every = pd.concat([main, sweep(study, "controls", others, network, fit)])
 literal = sweep(study, "cosine", [Run(PUBLISHED, unit_queries=True)], network, fit)
@@ -454,7 +455,7 @@ claims, GAP = Claims(study), "difference in error, in points"
 
 
 def judge(item: str, says: str, found: Estimate, figure: str, **test: float) -> None:
-    setting = Setting(f"Omniglot, {found.size} seeds", True, (100 - baseline.mean, 1.9))
+    setting = Setting(f"Omniglot, seeds: {found.size}", found.size > 1, (100 - baseline.mean, 1.9))
     claims.add(item, says, GAP, found, "lower", setting, figure, **test)
 
 
@@ -471,7 +472,7 @@ found = gap(every, SORTED, ONE_SHOT, over="average")
 judge("Sorted, section 1.1", f"{ONE_SHOT}: sorted beats the average", found, DOTS)
 
 # %%
-setting = Setting(f"Omniglot, {count} seeds", True, (100 - baseline.mean, 1.9))
+setting = Setting(f"Omniglot, seeds: {count}", True, (100 - baseline.mean, 1.9))
 reached, what = crossed(100 - errors(main, SORTED, ONE_SHOT)), "accuracy at K=4, in %"
 where = "higher", setting, "sorted_fig5.png"
 same_window = crossed(100 - errors(main, "max", ONE_SHOT)).mean

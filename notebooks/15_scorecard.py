@@ -91,6 +91,7 @@ HEADINGS = [["Claim", "The paper", "We measured", "What differs", "Finding"], ["
 # %%
 MNIST = "The paper gives no recipe, so we chose the rate that matches its baseline"
 OMNIGLOT = "The paper gives no recipe"
+ONE_SEED = "One seed, so the interval is too narrow"
 CIFAR = card["CIFAR: sorted beats max after epoch 10"].setting
 SORTED_10, PUBLIC = "MNIST: sorted beats max after epoch 10", ", in the public code's network"
 FAST_10 = "MNIST: sorted, fast beats max after epoch 10"
@@ -107,11 +108,11 @@ sorted_rows = [
         "20-way 1-shot: sorted beats max of the same window",
         "The paper tests five classes only",
     ),
-    row("More ranks help there: K=9 against K=2", "K=9 beats K=2", OMNIGLOT),
+    row("More ranks help there: K=9 against K=2", "K=9 beats K=2", ONE_SEED),
     row(
         "The second largest value helps there too",
         "5-way 1-shot: k=2 beats max",
-        "The paper shows no such run",
+        ONE_SEED,
         f"The fourth gives {ours('5-way 1-shot: k=4 beats max')}.",
     ),
     row(
