@@ -645,7 +645,7 @@ show_table(
 
 # %% [markdown]
 # α-pooled ConvNeXt is level with DINOv2's class token, and far ahead of the ResNet. All of its
-# score has a location, which is [not so for the token](12_faithfulness.ipynb), so it is the default.
+# score has a location, which is [not so for a token](12_faithfulness.ipynb), so it is the default.
 #
 # ## What it costs
 #

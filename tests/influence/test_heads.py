@@ -1,5 +1,6 @@
 """Heads of every kind, split by location with their gates held."""
 
+import copy
 import pickle
 from dataclasses import dataclass
 
@@ -64,6 +65,16 @@ def written_in_place(net, y):
     return logits
 
 
+class Tagged(torch.Tensor):
+    """As fastai's layers return."""
+
+
+def in_inference_mode(net, y):
+    with torch.inference_mode():
+        pooled = F.adaptive_avg_pool2d(y, 1).flatten(1)
+    return net.fc(pooled.clone())
+
+
 def attention_pool(net, y):
     tokens = y.flatten(2).mT
     return net.fc(net.pool(net.query.expand(len(y), -1, -1), tokens, tokens)[0][:, 0])
@@ -125,6 +136,8 @@ HEADS = {
     "squeeze": lambda: Net(
         lambda net, y: net.fc(F.normalize(F.adaptive_avg_pool2d(y, 1).squeeze()))
     ),
+    "subclass": lambda: Net(lambda net, y: net.fc(mean(y.data.as_subclass(Tagged)))),
+    "inference mode": lambda: Net(in_inference_mode),
     "written in place": lambda: Net(written_in_place, w=weights()),
     "ReLU, then the mean": lambda: stacked(
         nn.Conv2d(8, 3, 1), nn.Softplus(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
@@ -152,7 +165,7 @@ def test_a_head_keeps_its_logits_and_adds_up(name, device):
     explainer = fit(model)
     e = explainer.explain(image)
     own = model(torch.stack([image, image]).to(device))[0].detach()
-    assert_close(e.logits, own, rtol=1e-4, atol=1e-5)
+    assert_close(e.logits, own.as_subclass(torch.Tensor), rtol=1e-4, atol=1e-5)
     assert e.cells.grids == [(4, 6)] and e.evidence.std() > 0
     assert sum(r.amount for r in e.reasons) + e.rest + e.bias == pytest.approx(e.score, 1e-3, 1e-4)
     if name in HEADS:
@@ -256,7 +269,7 @@ def test_a_step_without_a_gate_is_refused_by_name(layer):
     model = on_the_mean(nn.Linear(8, 8), nn.Softmax(1), nn.Linear(8, 3))
     with pytest.raises(ValueError, match=r"softmax in layers\.3 \(Softmax\)") as refusal:
         fit(model, layer=layer)
-    assert "a different classifier" in str(refusal.value) and "layer=." not in str(refusal.value)
+    assert "a different classifier" in str(refusal.value) and "layer=" not in str(refusal.value)
 
 
 def test_a_model_that_chooses_its_last_layer_by_the_image_is_refused():
@@ -295,6 +308,7 @@ def test_an_explanation_holds_no_graph_and_pickles_without_the_model():
         e = fit(WITH_A_REMAINDER["hidden layers"]()).explain(torch.rand(3, *SIZE))
         again = pickle.loads(pickle.dumps(e))
     assert repr(again) == repr(e) and not e.evidence.requires_grad
+    assert repr(copy.deepcopy(e.fit).explain(e.image)) == repr(e)
     assert not hasattr(again.regions.terms, "head")
 
 

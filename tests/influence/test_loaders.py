@@ -176,3 +176,21 @@ def test_any_normalisation_is_drawn_visibly(channels, shift, scale):
     data = [((ramp + 0.2 * torch.rand(channels, 16, 16) - shift) / scale, k % 2) for k in range(6)]
     shown = fit(model, data).explain(data[0][0]).image.clamp(0, 1)
     assert shown.shape == (3, 16, 16) and shown[..., -1].mean() - shown[..., 0].mean() > 0.5
+
+
+def test_a_transform_is_found_in_a_wrapper_under_any_name(model, root):
+    class Wrapper(torch_data.Dataset):
+        def __init__(self, augment):
+            self.photos, self.augment = ImageFolder(root), augment
+
+        def __len__(self):
+            return len(self.photos)
+
+        def __getitem__(self, index):
+            photo, label = self.photos[index]
+            return self.augment(photo), label
+
+    explainer = fit(model, torch_data.ConcatDataset([Wrapper(TRAINING)]), transform=EVALUATION)
+    assert_close(explainer.descriptors, fit(model, ImageFolder(root, EVALUATION)).descriptors)
+    with pytest.raises(ValueError, match="no `transform` attribute to replace"):
+        fit(model, Wrapper(TRAINING.__call__), transform=EVALUATION)

@@ -102,7 +102,7 @@ class Decision:
         if fit.keeps_last_layer:
             leftover = float(direction @ part) - float((beta * similarity).sum())
 
-        shown = question.versus if question.against else target
+        shown = question.versus if question.against and question.versus is not None else target
         return cls(
             fit=fit,
             question=question,
@@ -117,7 +117,7 @@ class Decision:
             bias=float(layer.bias.to(weights.device).double() @ weights),
             beta=beta,
             similarity=similarity,
-            untaught=None if shown is None or shown in fit.taught else shown,
+            untaught=None if shown in fit.taught else shown,
             leftover=leftover,
             evidence=evidence,
             unlocated=unlocated,

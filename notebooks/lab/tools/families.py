@@ -23,7 +23,7 @@ from orderless import Explainer
 from orderless.files import replacing
 
 CLASSES = 3
-LARGEST = 331  # pixels; a model that is made for more gets 256
+LARGEST = 331  # pixels; a model that is made for more gets 224
 ENOUGH = 0.95  # of the families
 FAINTEST = 0.01  # the share of the evidence that must have a location
 # What the names of small models end in, or have between underscores. The smallest come first.
@@ -58,7 +58,7 @@ def families() -> Iterator[Family]:
         if names := timm.list_models(module=module):
             name = smallest(names)
             usual: Any = timm.get_pretrained_cfg(name)
-            side = usual.input_size[1] if usual and usual.input_size[1] <= LARGEST else 256
+            side = usual.input_size[1] if usual and usual.input_size[1] <= LARGEST else 224
             resized: Any = {"img_size": side} if usual and usual.fixed_input_size else {}
             build = partial(timm.create_model, name, num_classes=CLASSES, **resized)
             yield Family("timm", module, name, side, build)

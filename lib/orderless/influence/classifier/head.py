@@ -113,7 +113,7 @@ class _Compiler:
         return [self._whole(step) for step in outputs]
 
     def _emit(self, function: Callable[..., Tensor], *args: Any, origin: str = "") -> Slot:
-        self.program.append(Instruction(function, args, origin))
+        self.program.append(Instruction(function, mapped(_fit_for_autograd, args), origin))
         return Slot(len(self.program))
 
     def _is_all_located(self, step: Step) -> bool:
@@ -200,6 +200,12 @@ class _Compiler:
         return self._unlocated(step, follow(step, labels.__getitem__, torch.int64)).clone()
 
 
+def _fit_for_autograd(argument: Any) -> Any:
+    return (
+        argument.clone() if isinstance(argument, Tensor) and argument.is_inference() else argument
+    )
+
+
 def _counting(like: Tensor) -> Tensor:
     return torch.arange(like.numel()).view(like.shape)
 
@@ -209,7 +215,7 @@ def _tokens(x: Tensor, axis: int, tokens: Tensor) -> Tensor:
 
 
 def _scaled_by_cell(features: Tensor, shares: Tensor, cells: Tensor) -> Tensor:
-    return features * shares[cells]
+    return features * shares[cells].to(features.dtype)
 
 
 def _picked(origins: Tensor, constants: Tensor, *parts: Tensor) -> Tensor:

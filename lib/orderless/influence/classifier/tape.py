@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary
 
 DROPPED = torch.empty(0, device="meta")
 
@@ -118,7 +118,8 @@ class Tape(TorchDispatchMode):
         self.batch = len(images)
         self.steps: list[Step] = []
         self.by_module: dict[str, Step | None] = {}  # what each one returned
-        self._by_tensor = WeakTensorKeyDictionary()
+        # Not by tensor, since a subclass or `.data` makes a new one without any operator.
+        self._by_storage = WeakIdKeyDictionary()
         self._taken: Counter[tuple[str, str]] = Counter()
         self._running = ["the model's forward"]
         pixels = images.clone()  # a model may normalise them in place
@@ -130,13 +131,20 @@ class Tape(TorchDispatchMode):
             self.output = model(pixels)
 
     def step_of(self, value: Any) -> Step | None:
-        return self._by_tensor.get(value) if isinstance(value, Tensor) else None
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            return None
+        views = self._by_storage.get(value.untyped_storage())
+        return views.get(_layout(value)) if views else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _reads_only_the_shape(func) or not any(map(self.step_of, leaves(args))):
-            return func(*args, **kwargs)
         given = mapped(lambda each: self.step_of(each) or each, args)
+        if _reads_only_the_shape(func) or not any(isinstance(each, Step) for each in leaves(given)):
+            return func(*args, **kwargs)
+        if torch.is_inference_mode_enabled():  # which hands on composite operators whole
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         base = None
         if _works_in_place(func):
             given[0] = self._before_the_change(args[0])
@@ -172,7 +180,7 @@ class Tape(TorchDispatchMode):
         self.steps.append(step)
         if site == self.until:
             self.reached = step
-        self._by_tensor[value] = step
+        self._by_storage.setdefault(value.untyped_storage(), {})[_layout(value)] = step
         if self.keep is not None and number >= self.keep:
             self.steps[number - self.keep].value = DROPPED
 
@@ -201,6 +209,10 @@ class _AboveAutograd(TorchFunctionMode):
         if bare and self.tape.step_of(args[0]):
             return func(args[0], tuple(range(1, args[0].dim())))
         return func(*args, **(kwargs or {}))
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _works_in_place(func: Any) -> bool:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from boltons.cacheutils import LRU
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -41,7 +40,7 @@ class Classifier(nn.Module):
         self.model, self.layer, self.classes = model, layer, classes
         if layer is not None and layer not in (names := [*dict(model.named_modules())][1:]):
             raise ValueError(f"layer={layer!r} is no module of the model, such as {names[-8:]}")
-        self._places: dict[tuple, Places] = LRU(SIZES)
+        self._places: dict[tuple, Places] = {}
         self._probes: dict[Site, Probe] = defaultdict(Probe)
 
         self.linear = True
@@ -89,6 +88,8 @@ class Classifier(nn.Module):
         if named is None:
             raise ValueError(f"layer={self.layer!r} does not run, or returns no one tensor")
         course = images.shape, *(step.name for step in tape.steps)
+        if len(self._places) > SIZES:
+            self._places.clear()
         places = self._places.setdefault(course, Places(named.number))
         try:
             return Head(last.inputs, places), last
@@ -144,12 +145,12 @@ class Classifier(nn.Module):
         return last.descriptors(len(images))
 
     def _refusal(self, reason: object) -> ValueError:
-        advice = "Its head lies between the feature map and the last linear layer."
+        advice = ""
         if self.layer is not None:
-            advice = f"Its head starts at layer={self.layer!r}; a later one, or none, may work."
+            advice = f" Its head starts at {self.layer!r}, as you asked; a later start may work."
         return ValueError(
-            f"this model cannot be explained: {reason}. {advice} An AlphaNet on the same backbone "
-            "can be explained, but it is a different classifier."
+            f"this model's head cannot be explained: {reason}.{advice} An AlphaNet on the same "
+            "backbone can be explained, but it is a different classifier."
         )
 
 

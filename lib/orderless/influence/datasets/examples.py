@@ -125,8 +125,8 @@ class Examples:
             if not torch.equal(image, self[index][0]):
                 raise ValueError(
                     f"training image {index} differs each time it is read, even with torch, "
-                    "NumPy and random seeded. An explanation must find its images again, so pass "
-                    "transform= or a training set without that random augmentation."
+                    "NumPy and random seeded. An explanation must find its images again, so build "
+                    "the training set without that random augmentation."
                 )
             found[index] = image, label
         return found

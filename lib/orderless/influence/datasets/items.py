@@ -1,10 +1,8 @@
 """A user's data set or loader as items that read the same each time."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -13,18 +11,16 @@ from orderless.influence.datasets import loaders, samples
 from orderless.influence.datasets.transforms import (
     Preparation,
     Transform,
+    draws_at_random,
     is_photo,
+    same,
     seeded,
-    transforms_of_first,
+    transform_calls,
     watched_preparation,
     with_transform,
 )
 
-DRAWS = 16  # that must agree, or a transform is random; a flip hides in half of them
-ADVICE = (
-    "Pass transform=, your evaluation transform with any Normalize, to Explainer.fit or load. Or "
-    "apply it yourself, and pass the tensor."
-)
+DRAWS = 64  # that must agree, of a transform that takes random numbers
 
 
 class Items:
@@ -58,22 +54,50 @@ class Items:
 
     def prepared(self, photo: Any) -> Any:
         """A path or a PIL image, made into what the model takes as the training photos were."""
-        with seeded(0):
-            return self._collated(self._preparation(photo))
+        preparation = self._preparation
+        opened = preparation.opened(photo)
+
+        def draw(seed: int) -> Any:
+            with seeded(seed):
+                return prepare()
+
+        def prepare() -> Any:
+            return self._collated(preparation.transform(opened))
+
+        image = draw(0)
+        if draws_at_random(prepare) and not all(same(draw(k), image) for k in range(1, DRAWS)):
+            raise ValueError(
+                f"the transform or collate_fn is random, as for training. {self._advice}"
+            )
+        return image
 
     def check_transform(self) -> None:
-        """A transform that no item goes through must at least prepare photos."""
+        """If no item goes through `transform`, they must be ready, and it must prepare photos."""
         if self.transform is None or not _is_prepared(self._first_image()):
             return
-        if transforms_of_first(self.dataset):
+        if transform_calls(self.dataset):
             return
+        if draws_at_random(partial(self.dataset.__getitem__, 0)):
+            raise ValueError(
+                "the training set is augmented at random, and has no `transform` attribute to "
+                "replace. Build it with the evaluation transform."
+            )
         try:
-            self.prepared(Image.new("RGB", (256, 256)))
-        except (TypeError, RuntimeError) as error:
+            is_ready = _is_prepared(self.prepared(Image.new("RGB", (256, 256))))
+        except (TypeError, RuntimeError):
+            is_ready = False
+        if not is_ready:
             raise ValueError(
                 "the training images are float tensors, which are taken as they are, and transform "
-                f"makes no tensor of a photo either ({error}). Apply it to them yourself."
-            ) from error
+                "makes no tensor of a photo either. Apply it to them yourself."
+            )
+
+    @property
+    def _advice(self) -> str:
+        by_hand = "the photo as for a test, with any Normalize, and pass the tensor."
+        if self.transform is not None:
+            return f"Prepare {by_hand}"
+        return f"Pass transform=, your evaluation transform, to fit or load. Or prepare {by_hand}"
 
     def _first_image(self) -> Any:
         with seeded(0):
@@ -81,35 +105,21 @@ class Items:
 
     @cached_property
     def _preparation(self) -> Preparation:
-        preparation = watched_preparation(self.dataset)
-        if preparation is None:
-            image = self._first_image()
-            if self.transform is not None:
-                preparation = Preparation(self.transform, _example_like(image))
-            elif self.collation is not None and isinstance(image, Image.Image):
-                preparation = Preparation(_unchanged, image)
-            else:
-                raise ValueError(
-                    f"the training set does not show how it prepares a photo. {ADVICE}"
-                )
-
-        noise = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
-        size = getattr(preparation.example, "size", None)
-        photo = Image.fromarray(noise).resize(size if isinstance(size, tuple) else (256, 256))
-        draws = []
-        for seed in range(DRAWS):
-            with seeded(seed):
-                draws.append(torch.as_tensor(self._collated(preparation(photo))))
-        if not all(torch.equal(draw, draws[0]) for draw in draws):
-            raise ValueError(f"the transform or collate_fn is random, as for training. {ADVICE}")
-        return preparation
+        if watched := watched_preparation(self.dataset):
+            return watched
+        image = self._first_image()
+        if self.transform is not None and not transform_calls(self.dataset):
+            return Preparation(self.transform, _example_like(image))
+        if self.collation is not None and isinstance(image, Image.Image):
+            return Preparation(_unchanged, image)
+        raise ValueError(f"the training set does not show how it prepares a photo. {self._advice}")
 
     def _transformed(self, image: Any) -> Any:
         assert self.for_photos is not None
         if _is_prepared(image):
             return image
         if is_photo(image) and not isinstance(image, Image.Image):
-            return Preparation(self.for_photos)(image)
+            return self.for_photos(Preparation(self.for_photos).opened(image))
         return self.for_photos(image)
 
     def _collated(self, image: Any) -> Any:
@@ -130,5 +140,5 @@ def _unchanged(photo: Any) -> Any:
 def _example_like(image: Any) -> Any:
     """What a transform takes, to judge by an item of a data set that has none of its own."""
     if _is_prepared(image):
-        return Image.new("L" if len(image) == 1 else "RGB", (256, 256))
+        return Image.new("L" if len(image) == 1 else "RGB", (1, 1))
     return image

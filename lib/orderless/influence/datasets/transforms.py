@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import Dataset
 
 from orderless.influence.datasets import samples
 
 Transform = Callable[[Any], Any]
 ATTRIBUTES = ("transform", "transforms")  # under which data sets keep theirs
+WATCHED = 8  # items, to see what a transform is given
 DEEP_MODES = ("I", "F")  # and I;16, which Pillow would clip to white
 
 
@@ -36,21 +37,42 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
+def draws_at_random(function: Callable[[], Any]) -> bool:
+    """Whether it takes numbers from the generators that `seeded` seeds."""
+
+    def next_numbers(before: Callable[[], Any]) -> tuple[float, ...]:
+        with seeded(0):
+            before()
+            return random.random(), np.random.rand(), torch.rand((), device="cpu").item()
+
+    return next_numbers(function) != next_numbers(list)
+
+
 def with_transform(data: Any, change: Callable[[Transform], Transform]) -> Any:
-    """A shallow copy whose transform is `change(transform)`; or `data` itself, if it has none."""
-    names = [name for name in ATTRIBUTES if callable(getattr(data, name, None))]
-    if names:
-        changed = copy.copy(data)
-        setattr(changed, names[0], change(getattr(data, names[0])))
-    elif isinstance(data, Subset):
-        changed = copy.copy(data)
-        changed.dataset = with_transform(data.dataset, change)
-    elif isinstance(data, ConcatDataset):
-        changed = copy.copy(data)
-        changed.datasets = [with_transform(part, change) for part in data.datasets]
-    else:
+    """A shallow copy whose transform is `change(transform)`; or `data` itself, if it has none.
+
+    A data set without one of its own may wrap others that have.
+    """
+    attributes = getattr(data, "__dict__", {})
+    composed = [name for name, value in attributes.items() if _is_composed(value)]
+    composed = [name for name in composed if "target" not in name]
+    own = [name for name in (*ATTRIBUTES, *composed) if callable(attributes.get(name))]
+    changes = {name: change(attributes[name]) for name in own[:1]}
+    for name, value in () if own else attributes.items():
+        if isinstance(value, Dataset):
+            changes[name] = with_transform(value, change)
+        elif isinstance(value, list) and value and isinstance(value[0], Dataset):
+            changes[name] = [with_transform(part, change) for part in value]
+    if not changes:
         return data
+    changed = copy.copy(data)
+    for name, value in changes.items():
+        setattr(changed, name, value)
     return changed
+
+
+def _is_composed(value: Any) -> bool:
+    return callable(value) and isinstance(getattr(value, "transforms", None), list | tuple)
 
 
 def is_photo(image: Any) -> bool:
@@ -63,13 +85,13 @@ class Preparation(NamedTuple):
     transform: Transform
     example: Any = None
 
-    def __call__(self, photo: Any) -> Any:
-        """For a path or a PIL image. It is turned upright, as a viewer shows it."""
+    def opened(self, photo: Any) -> Any:
+        """A path or a PIL image as `transform` takes it, and upright, as a viewer shows it."""
         if not isinstance(photo, Image.Image):
-            with Image.open(Path(photo).expanduser()) as opened:
-                return self(opened)
+            with Image.open(Path(photo).expanduser()) as file:
+                return self.opened(file)
         upright = ImageOps.exif_transpose(photo)
-        mode = self._mode()
+        mode = self.mode
         if upright.mode.startswith(DEEP_MODES) and not mode.startswith(DEEP_MODES):
             raise ValueError(
                 f"the photo has more than 8 bits (mode {upright.mode}), and the training photos do "
@@ -77,12 +99,11 @@ class Preparation(NamedTuple):
             )
         converted = upright.convert(mode)
         if isinstance(self.example, Tensor):
-            return self.transform(
-                torch.from_numpy(np.atleast_3d(np.array(converted))).movedim(2, 0)
-            )
-        return self.transform(converted)
+            return torch.from_numpy(np.atleast_3d(np.array(converted))).movedim(2, 0)
+        return converted
 
-    def _mode(self) -> str:
+    @property
+    def mode(self) -> str:
         if isinstance(self.example, Image.Image):
             return self.example.mode
         return "L" if isinstance(self.example, Tensor) and len(self.example) == 1 else "RGB"
@@ -94,8 +115,8 @@ class Call(NamedTuple):
     gave_the_image: bool  # and nothing changed it afterwards
 
 
-def transforms_of_first(data: Any) -> list[Call]:
-    """The calls of a data set's own transform while its first item is read."""
+def transform_calls(data: Any, index: int = 0) -> list[Call]:
+    """The calls of a data set's own transform while an item is read."""
     calls = []
 
     def watched(transform: Transform) -> Transform:
@@ -109,21 +130,28 @@ def transforms_of_first(data: Any) -> list[Call]:
         return call
 
     with seeded(0):
-        image, _ = samples.unpacked(with_transform(data, watched)[0])
-    return [Call(transform, args, _same(result, image)) for transform, args, result in calls]
+        image, _ = samples.unpacked(with_transform(data, watched)[index])
+    return [Call(transform, args, same(result, image)) for transform, args, result in calls]
 
 
 def watched_preparation(data: Any) -> Preparation | None:
-    """The data set's own transform, if it is seen to make the first item's image from a photo."""
-    for transform, args, gave_the_image in transforms_of_first(data):
-        if len(args) == 1 and gave_the_image:
-            bytes_of_photo = isinstance(args[0], Tensor) and args[0].dtype == torch.uint8
-            if bytes_of_photo or isinstance(args[0], Image.Image):
-                return Preparation(transform, args[0])
-    return None
+    """The data set's own transform, if it is seen to make some items' images from photos."""
+    found = []
+    for index in range(0, len(data), 1 + len(data) // WATCHED):
+        for transform, args, gave_the_image in transform_calls(data, index):
+            if len(args) == 1 and gave_the_image and _holds_a_photo(args[0]):
+                found.append(Preparation(transform, args[0]))
+    # A set of colour photos may begin with a grey one.
+    return max(found, key=lambda each: each.mode == "RGB", default=None)
 
 
-def _same(result: Any, image: Any) -> bool:
+def _holds_a_photo(value: Any) -> bool:
+    return isinstance(value, Image.Image) or (
+        isinstance(value, Tensor) and value.dtype == torch.uint8
+    )
+
+
+def same(result: Any, image: Any) -> bool:
     if isinstance(result, Tensor) and isinstance(image, Tensor):
         return result.dtype == image.dtype and torch.equal(result, image)
     return isinstance(result, Image.Image) and result == image
