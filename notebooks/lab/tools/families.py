@@ -97,8 +97,9 @@ def tried(family: Family) -> dict[str, Any]:
         train_set = list(zip(images[:CLASSES], range(CLASSES), strict=True))
         e = Explainer.fit(model, train_set, l2=1e-2, progress=False).explain(images[-1])
         total = sum(reason.amount for reason in e.reasons) + e.rest + e.bias
-    except (ValueError, RuntimeError) as error:
-        return {"outcome": f"refused: {error}"}
+    except Exception as error:
+        is_refusal = "cannot be explained" in str(error)
+        return {"outcome": f"refused: {error}" if is_refusal else f"failed: {error!r}"}
 
     with torch.no_grad():
         own = model(images[-1:])[0]

@@ -41,8 +41,7 @@ class FeatureMap(NamedTuple):
 
     def by_location(self) -> Tensor:
         """(n, channels), row-major."""
-        cells = self.place.cells.expand(self.value.shape).flatten()
-        order = cells.argsort(stable=True)[int((cells < 0).sum()) :]
+        order = self.place.by_cell(self.value.shape)
         rows, columns = self.place.grid
         return self.value.flatten()[order].view(rows * columns, -1)
 

@@ -6,7 +6,7 @@ linear layer makes of them. So a grid is measured, whatever the order of the tok
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,7 @@ class Place:
 
     xy: Tensor
     carrier: int | None = None  # of a matrix product: the argument whose places it keeps
+    _orders: dict[torch.Size, Tensor] = field(default_factory=dict, init=False)
 
     @cached_property
     def _lines(self) -> tuple[Tensor, Tensor]:
@@ -44,6 +45,13 @@ class Place:
         """Each entry's cell, row-major; and -1 if it has no location."""
         rows, columns = self._lines
         return (rows * self.grid[1] + columns).clamp(min=-1)
+
+    def by_cell(self, shape: torch.Size) -> Tensor:
+        """The flat indices of a value's located entries, cell by cell."""
+        if shape not in self._orders:
+            cells = self.cells.expand(shape).flatten()
+            self._orders[shape] = cells.argsort(stable=True)[int((cells < 0).sum()) :].int()
+        return self._orders[shape]
 
     @cached_property
     def fills_its_grid(self) -> bool:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ class Operator:
     kwargs: dict[str, Any] = field(default_factory=dict)
     part: int | None = None  # if it has several results
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The same for `add` and `add_`."""
         return self.func.overloadpacket.__name__.removesuffix("_")
@@ -107,17 +107,26 @@ class _Stop(BaseException):
 
 
 class Tape(TorchDispatchMode):
-    """One forward pass, perhaps only `until` a step. With `keep`, older steps lose their values."""
+    """One forward pass, perhaps only `until` a step. With `keep`, older steps lose their values.
+
+    Unless it is `named`, which takes longer, its sites do not tell the modules apart.
+    """
 
     def __init__(
-        self, model: nn.Module, images: Tensor, keep: int | None = None, until: Site | None = None
+        self,
+        model: nn.Module,
+        images: Tensor,
+        *,
+        named: bool,
+        keep: int | None = None,
+        until: Site | None = None,
     ) -> None:
         super().__init__()
         self.keep, self.until = keep, until
         self.reached: Step | None = None
         self.batch = len(images)
         self.steps: list[Step] = []
-        self.by_module: dict[str, Step | None] = {}  # what each one returned
+        self.returned_at: dict[str, int] = {}  # the latest step as each module returned
         # Not by tensor, since a subclass or `.data` makes a new one without any operator.
         self._by_storage = WeakIdKeyDictionary()
         self._taken: Counter[tuple[str, str]] = Counter()
@@ -125,7 +134,7 @@ class Tape(TorchDispatchMode):
         pixels = images.clone()  # a model may normalise them in place
         self._note(pixels, Operator(torch.ops.aten.lift_fresh.default), [])
         with suppress(_Stop), ExitStack() as hooks, _AboveAutograd(self), self:
-            for name, module in [*model.named_modules()][1:]:
+            for name, module in [*model.named_modules()][1:] if named else ():
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                 hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
             self.output = model(pixels)
@@ -156,7 +165,7 @@ class Tape(TorchDispatchMode):
             self._note(result, Operator(func, kwargs), given)
         elif isinstance(result, list | tuple):
             for part, each in enumerate(result):
-                if isinstance(each, Tensor):
+                if isinstance(each, Tensor) and each.numel():
                     self._note(each, Operator(func, kwargs, part), given)
         if base is not None:  # as in `x[:, 0] = …`
             view = [args[0].shape, args[0].stride(), args[0].storage_offset()]
@@ -187,9 +196,9 @@ class Tape(TorchDispatchMode):
     def _enter(self, name: str, module: nn.Module, _: Any) -> None:
         self._running.append(f"{name} ({type(module).__name__})")
 
-    def _leave(self, name: str, module: nn.Module, _: Any, output: Any) -> None:
+    def _leave(self, name: str, module: nn.Module, *_: Any) -> None:
         self._running.pop()
-        self.by_module[name] = self.step_of(output)
+        self.returned_at[name] = len(self.steps) - 1
 
 
 class _AboveAutograd(TorchFunctionMode):

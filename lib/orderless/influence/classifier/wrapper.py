@@ -11,19 +11,27 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from orderless.alpha.probe import Edges, Probe
 from orderless.alpha.terms import TOLERANCE, Terms
-from orderless.influence.classifier.head import FeatureMap, Head, UnexplainableError
+from orderless.influence.classifier.head import FeatureMap, Grid, Head, UnexplainableError
 from orderless.influence.classifier.last_layer import LastLayer, logits_of
 from orderless.influence.classifier.places import Places
 from orderless.influence.classifier.tape import DROPPED, Site, Tape
 from orderless.influence.classifier.terms import ROUNDING, HeadTerms
 
 SPARE_STEPS = 64  # a batch may take more steps than one image did
-SIZES = 64  # of images, whose places are remembered
+SIZES = 64  # of images, whose layouts are remembered
 
 
 class _Pass(NamedTuple):
     tape: Tape
     last: LastLayer
+
+
+class _Layout(NamedTuple):
+    """What all images of one size share, if they take the same steps."""
+
+    steps: list[str]
+    places: Places
+    edges: list[Edges]
 
 
 class Classifier(nn.Module):
@@ -40,7 +48,7 @@ class Classifier(nn.Module):
         self.model, self.layer, self.classes = model, layer, classes
         if layer is not None and layer not in (names := [*dict(model.named_modules())][1:]):
             raise ValueError(f"layer={layer!r} is no module of the model, such as {names[-8:]}")
-        self._places: dict[tuple, Places] = {}
+        self._layouts: dict[torch.Size, _Layout] = {}
         self._probes: dict[Site, Probe] = defaultdict(Probe)
 
         self.linear = True
@@ -58,48 +66,55 @@ class Classifier(nn.Module):
         self.classifier.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
         self.classifier.bias = nn.Parameter(bias + weight @ self.shift, requires_grad=False)
         self._own_layer: tuple[Tensor, Tensor] | None = weight.clone(), bias
-        self.register_load_state_dict_post_hook(_forget_own_layer)
+        self.register_load_state_dict_post_hook(_forget_the_weights)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.classifier(self.descriptors(images))
 
     def descriptors(self, images: Tensor) -> Tensor:
-        _, last = self._pass(images, self._keep)
+        _, last = self._pass(images, keep=self._keep)
         return self._checked(last, images) - self.shift
 
     def split(self, image: Tensor) -> tuple[Tensor, Terms, list[Edges]]:
-        head, last = self._head(image[None])
+        head, last, edges = self._head(image, named=image.shape not in self._layouts)
         descriptor = self._checked(last, image[None])[0] - self.shift
-        edges = []
-        for grid, maps in head.maps.items():
-            site = maps[0].site  # the first map on a grid, since attention has mixed it least
-            extract = partial(self._map_at, site)
-            edges.append(self._probes[site].edges(extract, image, image.shape[1:], grid))
         return descriptor, HeadTerms(head, last.axes, descriptor), edges
 
-    def _pass(self, images: Tensor, keep: int | None = None) -> _Pass:
-        tape = Tape(self.model, images, keep)
+    def _pass(self, images: Tensor, *, named: bool = False, keep: int | None = None) -> _Pass:
+        tape = Tape(self.model, images, named=named, keep=keep)
         return _Pass(tape, LastLayer(logits_of(tape, self.classes), linear=self.linear))
 
-    def _head(self, images: Tensor) -> tuple[Head, LastLayer]:
+    def _head(self, image: Tensor, *, named: bool) -> tuple[Head, LastLayer, list[Edges]]:
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels hide attention's weights
-            tape, last = self._pass(images)
-        named = tape.steps[-1] if self.layer is None else tape.by_module.get(self.layer)
-        if named is None:
-            raise ValueError(f"layer={self.layer!r} does not run, or returns no one tensor")
-        course = images.shape, *(step.name for step in tape.steps)
-        if len(self._places) > SIZES:
-            self._places.clear()
-        places = self._places.setdefault(course, Places(named.number))
+            tape, last = self._pass(image[None], named=named)
+        steps = [step.name for step in tape.steps]
+        layout = self._layouts.get(image.shape)
+        if layout and layout.steps == steps:
+            return Head(last.inputs, layout.places), last, layout.edges
+        if not named:
+            return self._head(image, named=True)
+
+        if self.layer is not None and self.layer not in tape.returned_at:
+            raise ValueError(f"the module {self.layer!r} does not run when the model does")
+        places = Places(len(steps) if self.layer is None else tape.returned_at[self.layer])
         try:
-            return Head(last.inputs, places), last
+            head = Head(last.inputs, places)
         except UnexplainableError as error:
             raise self._refusal(error) from None
+        if len(self._layouts) >= SIZES:
+            self._layouts.clear()
+        edges = [self._edges(image, grid, maps) for grid, maps in head.maps.items()]
+        self._layouts[image.shape] = _Layout(steps, places, edges)
+        return head, last, edges
+
+    def _edges(self, image: Tensor, grid: Grid, maps: list[FeatureMap]) -> Edges:
+        site = maps[0].site  # the first map on a grid, since attention has mixed it least
+        return self._probes[site].edges(partial(self._map_at, site), image, image.shape[1:], grid)
 
     def _map_at(self, site: Site, images: Tensor) -> Tensor:
         """(1, channels, h, w). The head does not run, since it may take one size only."""
         with sdpa_kernel(SDPBackend.MATH):
-            step = Tape(self.model, images, until=site).reached
+            step = Tape(self.model, images, named=True, until=site).reached
         place = Places(step.number).of(step) if step else None
         if step is None or place is None:
             raise ValueError("at this size the model takes other steps")
@@ -120,7 +135,7 @@ class Classifier(nn.Module):
 
     def _verified_terms(self, image: Tensor) -> HeadTerms:
         """The remainder makes any terms add up, so the head itself is checked."""
-        head, last = self._head(image[None])
+        head, last, _ = self._head(image, named=True)
         terms = HeadTerms(head, last.axes, last.descriptors(1)[0])
         try:
             _, again = terms.repeated(check=True)
@@ -154,8 +169,10 @@ class Classifier(nn.Module):
         )
 
 
-def _forget_own_layer(classifier: Classifier, _: object) -> None:
+def _forget_the_weights(classifier: Classifier, _: object) -> None:
     classifier._own_layer = None
+    classifier._layouts.clear()
+    classifier._probes.clear()
 
 
 def _gives(last: LastLayer, batch: int, weight: Tensor, bias: Tensor) -> bool:
