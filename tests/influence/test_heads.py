@@ -136,6 +136,8 @@ HEADS = {
     "squeeze": lambda: Net(
         lambda net, y: net.fc(F.normalize(F.adaptive_avg_pool2d(y, 1).squeeze()))
     ),
+    "GLU": lambda: on_the_mean(nn.GLU(), nn.Linear(4, 3)),
+    "variance": lambda: Net(lambda net, y: net.fc(y.var((2, 3)))),
     "subclass": lambda: Net(lambda net, y: net.fc(mean(y.data.as_subclass(Tagged)))),
     "inference mode": lambda: Net(in_inference_mode),
     "written in place": lambda: Net(written_in_place, w=weights()),
@@ -247,6 +249,53 @@ def test_the_grid_of_patches_is_measured(cut):
     e = fit(Patches(CUTS[cut])).explain(image)
     (marked,) = e.evidence.nonzero().flatten()
     assert e.cells.boxes[marked].tolist() == [16, 4, 20, 8]
+
+
+def conv_net(before=lambda x: x, pool=mean):
+    net = Net(lambda net, y: net.fc(pool(y)))
+    net.body = nn.Conv2d(3, 8, 4, 4, bias=False)
+    net.register_forward_pre_hook(lambda _, images: before(*images))
+    return net
+
+
+REARRANGED = {
+    "flip": lambda: conv_net(lambda x: x.flip(3)),
+    "transpose": lambda: conv_net(lambda x: x.mT),
+    "crop": lambda: conv_net(lambda x: x[..., 4:12, 8:20]),
+    "stripes": lambda: conv_net(pool=lambda y: sum(mean(part) for part in y.chunk(2, 3))),
+    "centre": lambda: conv_net(pool=lambda y: mean(y[..., 1:3, 2:5])),
+}
+
+
+@pytest.mark.parametrize("name", REARRANGED)
+def test_evidence_lies_where_the_image_had_it(name):
+    image = torch.zeros(3, *SIZE)
+    image[:, 4:8, 16:20] = 1
+    e = fit(REARRANGED[name]()).explain(image)
+    (marked,) = e.evidence.nonzero().flatten()
+    assert e.cells.boxes[marked].tolist() == [16, 4, 20, 8]
+
+
+def test_a_selection_of_probabilities_has_the_same_selection_of_logits():
+    image = torch.rand(3, *SIZE)
+    model = Net(lambda net, y: net.fc(mean(y)).softmax(1)[:, [2, 0, 1]])
+    logits = model.fc(mean(model.body(image[None])))[0]
+    assert_close(fit(model).explain(image).logits, logits[[2, 0, 1]])
+    two_classes = [(x, label % 2) for x, label in photos()]
+    model.head = lambda net, y: (mean(y), net.fc(mean(y)).sigmoid()[:, 1])
+    assert_close(fit(model, two_classes).explain(image).logits, logits[1:2])
+    model.head = lambda net, y: net.fc(mean(y)).softmax(1)[:, 1]
+    with pytest.raises(ValueError, match="one class's share of a softmax"):
+        fit(model, two_classes)
+
+
+def test_a_model_that_cannot_be_repeated_or_copied_is_refused():
+    with pytest.raises(ValueError, match="other logits each time"):
+        fit(Net(lambda net, y: net.fc(mean(F.dropout(y)))))
+    model = on_the_mean(nn.Linear(8, 3))
+    model.forward = lambda x: model.layers(model.body(x))
+    with pytest.raises(ValueError, match="cannot be copied"):
+        fit(model)
 
 
 def test_two_scales_have_a_grid_each():

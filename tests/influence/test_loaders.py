@@ -148,6 +148,7 @@ def test_a_collate_function_prepares_the_training_set_and_new_photos(model, root
     assert_close(explainer.descriptors, plain.descriptors)
     assert explainer.labels.equal(1 - plain.labels)
     assert_close(*(each.explain(root / "gull/0.png").logits for each in (explainer, plain)))
+    assert_close(explainer.describe(root / "gull/0.png").descriptors, plain.descriptors[:1])
 
 
 def test_a_few_named_classes_get_the_models_numbers(model, root, tmp_path):
@@ -192,5 +193,12 @@ def test_a_transform_is_found_in_a_wrapper_under_any_name(model, root):
 
     explainer = fit(model, torch_data.ConcatDataset([Wrapper(TRAINING)]), transform=EVALUATION)
     assert_close(explainer.descriptors, fit(model, ImageFolder(root, EVALUATION)).descriptors)
+    two_stages = Wrapper(EVALUATION)
+    two_stages.photos = ImageFolder(root, transforms.Grayscale(3))
+    two_stages.transform = TRAINING  # never called
+    for explainer in (fit(model, two_stages), fit(model, two_stages, transform=EVALUATION)):
+        assert_close(
+            explainer.explain(root / "gull/0.png").logits, model(two_stages[0][0][None])[0]
+        )
     with pytest.raises(ValueError, match="no `transform` attribute to replace"):
         fit(model, Wrapper(TRAINING.__call__), transform=EVALUATION)

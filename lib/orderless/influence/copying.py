@@ -1,6 +1,7 @@
 """A plain copy of a caller's model, however it was wrapped, compiled, hooked or pruned."""
 
 import copy
+import inspect
 from collections.abc import Container
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ def plain_copy(model: nn.Module) -> nn.Module:
             "load its weights into it."
         )
     modules = [*model.modules()]
+    _refuse_closures(modules)
     memo: dict[int, Any] = {}
     for module in modules:
         for hooks in (value for name, value in vars(module).items() if name.endswith("_hooks")):
@@ -62,6 +64,20 @@ def plain_weights(saved: dict[str, Tensor], wanted: Container[str]) -> dict[str,
         bare = ".".join(part for part in name.split(".") if part not in ("_orig_mod", "module"))
         plain[name if name in wanted else bare] = tensor
     return plain
+
+
+def _refuse_closures(modules: list[nn.Module]) -> None:
+    """A copy of such a `forward` would still run the caller's own layers, in their own mode."""
+    for module in modules:
+        forward = vars(module).get("forward")
+        if inspect.isfunction(forward) and not hasattr(forward, "_torchdynamo_orig_callable"):
+            names = inspect.getclosurevars(forward)
+            reached = [*names.nonlocals.values(), *names.globals.values()]
+            if any(value is each for value in reached for each in modules):
+                raise ValueError(
+                    f"the forward of {type(module).__name__} was replaced by a function that names "
+                    "the model, so the model cannot be copied. Write it as a method of a module."
+                )
 
 
 def _inside(module: nn.Module) -> nn.Module | None:

@@ -23,12 +23,19 @@ PRODUCTS = {"mul": (0, 1), "addcmul": (1, 2), "mv": (0, 1), **operators.MATRIX_P
 PIECEWISE_LINEAR = {"add", "sub", "rsub", "neg", "mul", "div", "addcmul", "relu", "abs", "where"}
 PIECEWISE_LINEAR |= {"masked_fill", "clone", "copy", "_to_copy"}
 # These are weighted sums of their inputs, and their own gradients are the weights.
-SELF_WEIGHTING = {"linalg_vector_norm", "std", "logsumexp", "_cdist_forward", "_euclidean_dist"}
+SELF_WEIGHTING = {
+    "linalg_vector_norm",
+    "std",
+    "var",
+    "logsumexp",
+    "_cdist_forward",
+    "_euclidean_dist",
+}
 
 
 def held_arguments(step: Step) -> set[int]:
     """The positions of the arguments that count as constants."""
-    if step.name == "div":
+    if step.name == "div" or "grid_sampler" in step.name:
         return {1}
     if step.name in PRODUCTS:
         factors = PRODUCTS[step.name]
@@ -42,6 +49,8 @@ def with_gates_held(step: Step) -> Callable[..., Tensor]:
     """The step's operator. Its `held_arguments` must be given as constants."""
     if step.name in RULES and not step.operator.part:
         return RULES[step.name]
+    if step.name == "var":
+        return partial(_variance, step.operator)
     if step.name == "convolution" and _is_fully_connected(step):
         return _fully_connected
     if step.name in PRODUCTS and not held_arguments(step):
@@ -148,6 +157,17 @@ def _rms_norm(x: Tensor, shape: list[int], gain: Any, eps: float | None) -> Tens
     return _scaled(x * (squares + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt(), gain)
 
 
+def _glu(x: Tensor, axis: int = -1) -> Tensor:
+    features, gate = x.chunk(2, axis)
+    return features * gate.detach().sigmoid()
+
+
+def _variance(operator: Operator, x: Tensor, *others: Any) -> Tensor:
+    """A square, of which one factor is held."""
+    variance = operator(x, *others)
+    return (variance + variance.detach()) / 2
+
+
 def _distances(a: Tensor, b: Tensor, p: float = 2, _: Any = None) -> Tensor:
     """`cdist`'s own gradient cannot be differentiated again."""
     return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], p, -1)
@@ -157,6 +177,7 @@ RULES: dict[str, Callable[..., Tensor]] = {
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "_fused_rms_norm": _rms_norm,
+    "glu": _glu,
     "_cdist_forward": _distances,
     "_euclidean_dist": _distances,
 }

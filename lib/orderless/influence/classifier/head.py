@@ -15,10 +15,8 @@ import torch
 from torch import Tensor
 
 from orderless.influence.classifier import gates, operators
-from orderless.influence.classifier.places import Place, Places, follow
+from orderless.influence.classifier.places import Grid, Place, Places, follow
 from orderless.influence.classifier.tape import Site, Step, leaves, mapped, recorded, varies
-
-Grid = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -107,8 +105,7 @@ class _Compiler:
                 free = [arg for position, arg in enumerate(step.args) if position not in held]
                 waiting += filter(varies, leaves(free))
         for step in sorted(needed, key=lambda each: each.number):
-            rearranges = operators.moves(step) and any(map(self.places.of, step.sources))
-            self._slots[step] = self._move(step) if rearranges else self._compute(step)
+            self._slots[step] = self._move(step) if self._picks(step) else self._compute(step)
         return [self._whole(step) for step in outputs]
 
     def _emit(self, function: Callable[..., Tensor], *args: Any, origin: str = "") -> Slot:
@@ -118,6 +115,11 @@ class _Compiler:
     def _is_all_located(self, step: Step) -> bool:
         place = self.places.of(step)
         return place is not None and place.extra_tokens is None
+
+    def _picks(self, step: Step) -> bool:
+        """Whether it is a move whose located entries, if it has any, stay in a whole map."""
+        takes_a_part = self.places.traced(step) is not self.places.of(step)
+        return operators.moves(step) and not takes_a_part and any(map(self.places.of, step.sources))
 
     def _unlocated(self, step: Step, entries: Tensor) -> Tensor:
         """The part of a tensor of this step's shape that has no location."""
@@ -167,8 +169,6 @@ class _Compiler:
         return self._cuts[argument]
 
     def _cut(self, step: Step, place: Place) -> Slot:
-        if not place.fills_its_grid:
-            raise UnexplainableError(f"the locations of {step} form no grid")
         self.maps.setdefault(place.grid, []).append(FeatureMap(step.value, place, step.site))
         earlier = [*self.maps][: [*self.maps].index(place.grid)]
         cells = place.cells.clamp(min=0) + sum(rows * columns for rows, columns in earlier)

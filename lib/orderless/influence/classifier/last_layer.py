@@ -1,7 +1,8 @@
 """Find a model's logits among its outputs, and the linear layers that make them."""
 
 from collections.abc import Mapping
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ CLASSES_AT_ONCE = 512  # rows of the weight that one backward pass finds
 
 
 def logits_of(tape: Tape, classes: int) -> Step:
-    """Of several outputs, the first that has a score for each class and feeds no other."""
+    """Of several outputs, the first that has a layer's score for each class and feeds no other."""
     steps = filter(None, map(tape.step_of, _tensors(tape.output)))
-    found = [_beneath_probabilities(step) for step in steps if _has_a_row_each(step, tape.batch)]
+    rows = [step for step in steps if _has_a_row_each(step, tape.batch)]
+    found = [_beneath_probabilities(step, tape.batch) for step in rows]
     if not found:
         shapes = [tuple(each.shape) for each in _tensors(tape.output)]
         raise ValueError(
@@ -31,7 +33,12 @@ def logits_of(tape: Tape, classes: int) -> Step:
         return found[0]
     widths = {step: step.value.numel() // tape.batch for step in found}
     features = {each for step in found if widths[step] > 1 for each in _ancestors(step)}
-    return max(found, key=lambda step: (widths[step] == classes, step not in features))
+
+    def likeness(step: Step) -> tuple[bool, ...]:
+        fits = widths[step] == classes or (widths[step], classes) == (1, 2)
+        return fits, _layers_under(step) is not None, step not in features
+
+    return max(found, key=likeness)
 
 
 class LastLayer:
@@ -131,15 +138,28 @@ def _has_a_row_each(step: Step, batch: int) -> bool:
     return step.continuous and len(longer) <= 2 and longer[:1] == [batch]
 
 
-def _beneath_probabilities(output: Step) -> Step:
-    step = output
-    while len(step.sources) == 1 and step.sources[0].value.numel() == output.value.numel():
-        if step.name in PROBABILITIES:
-            return _beneath_probabilities(step.sources[0])
-        if not (operators.moves(step) or step.name in ("log", "exp", "clone", "_to_copy")):
-            break
+def _beneath_probabilities(output: Step, batch: int) -> Step:
+    """The logits of the classes whose probabilities are returned; or `output`, if it has none."""
+    moves, step = [], output
+    while len(step.sources) == 1 and step.name not in PROBABILITIES:
+        if operators.moves(step):
+            moves.append(step)
+        elif step.name not in ("log", "exp", "clone", "_to_copy"):
+            return output
         step = step.sources[0]
-    return output
+    if step.name not in PROBABILITIES:
+        return output
+    if step.name in operators.SOFTMAXES and output.value.numel() == batch:
+        raise ValueError("the model returns one class's share of a softmax. Return every class's.")
+    logits = _beneath_probabilities(step.sources[0], batch)
+    for move in reversed(moves):
+        args = mapped(partial(_in_place_of_the_source, logits), move.args)
+        logits = replace(move, args=args, value=move.operator(*mapped(recorded, args)))
+    return logits
+
+
+def _in_place_of_the_source(step: Step, argument: Any) -> Any:
+    return step if varies(argument) else argument
 
 
 def _ancestors(step: Step) -> set[Step]:

@@ -17,6 +17,8 @@ SOFTMAXES = {"_softmax", "_safe_softmax", "_log_softmax"}
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 NORMS = {"native_layer_norm", "native_group_norm", "_fused_rms_norm", *BATCH_NORMS}
 WINDOWS = {"convolution", "max_pool2d_with_indices", "max_pool2d", "avg_pool2d", "rank_pool"}
+WINDOWS |= {"upsample_nearest2d", "upsample_bilinear2d", "upsample_bicubic2d"}
+WINDOWS |= {"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"}
 # The positions of the two factors among the arguments.
 MATRIX_PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2)}
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from orderless.alpha.probe import Edges, Probe
 from orderless.alpha.terms import TOLERANCE, Terms
-from orderless.influence.classifier.head import FeatureMap, Grid, Head, UnexplainableError
+from orderless.influence.classifier.head import FeatureMap, Head, UnexplainableError
 from orderless.influence.classifier.last_layer import LastLayer, logits_of
 from orderless.influence.classifier.places import Places
 from orderless.influence.classifier.tape import DROPPED, Site, Tape
@@ -52,7 +52,14 @@ class Classifier(nn.Module):
         self._probes: dict[Site, Probe] = defaultdict(Probe)
 
         self.linear = True
-        tape, last = self._pass(image[None])
+        with torch.random.fork_rng(devices=[]):
+            (tape, last), (_, again) = self._pass(image[None]), self._pass(image[None])
+        logits = last.logits.value.nan_to_num()
+        if (again.logits.value.nan_to_num() - logits).norm() > TOLERANCE * logits.norm():
+            raise ValueError(
+                "the model gives other logits each time, even in evaluation mode. Does it call "
+                "F.dropout without training=self.training?"
+            )
         weight, bias = last.weight_and_bias()
         if not _gives(last, 1, weight, bias):  # its layers treat their rows unlike each other
             self.linear = False
@@ -96,26 +103,34 @@ class Classifier(nn.Module):
 
         if self.layer is not None and self.layer not in tape.returned_at:
             raise ValueError(f"the module {self.layer!r} does not run when the model does")
-        places = Places(len(steps) if self.layer is None else tape.returned_at[self.layer])
-        try:
-            head = Head(last.inputs, places)
-        except UnexplainableError as error:
-            raise self._refusal(error) from None
+        places = Places(tape.steps, tape.returned_at.get(self.layer or "", len(steps)))
+        head = Head(last.inputs, places)
         if len(self._layouts) >= SIZES:
             self._layouts.clear()
-        edges = [self._edges(image, grid, maps) for grid, maps in head.maps.items()]
+        edges = [self._edges(image, maps[-1]) for maps in head.maps.values()]
         self._layouts[image.shape] = _Layout(steps, places, edges)
         return head, last, edges
 
-    def _edges(self, image: Tensor, grid: Grid, maps: list[FeatureMap]) -> Edges:
-        site = maps[0].site  # the first map on a grid, since attention has mixed it least
-        return self._probes[site].edges(partial(self._map_at, site), image, image.shape[1:], grid)
+    def _edges(self, image: Tensor, feature_map: FeatureMap) -> Edges:
+        """Padding shifts a convolution's cells, so a map that spans the image is probed."""
+        size, place = image.shape[1:], feature_map.place
+        edges = place.edges(size)
+        spans = all(
+            each[0] == 0 and each[-1] == side for each, side in zip(edges, size, strict=True)
+        )
+        if place.window is None or not spans:
+            return edges
+        # Tokens are probed where they were laid out, before attention has mixed them.
+        is_planar = place.xy.shape == (1, 1, *place.grid)
+        site = feature_map.site if is_planar else place.window
+        return self._probes[site].edges(partial(self._map_at, site), image, size, place.grid)
 
     def _map_at(self, site: Site, images: Tensor) -> Tensor:
         """(1, channels, h, w). The head does not run, since it may take one size only."""
         with sdpa_kernel(SDPBackend.MATH):
-            step = Tape(self.model, images, named=True, until=site).reached
-        place = Places(step.number).of(step) if step else None
+            tape = Tape(self.model, images, named=True, until=site)
+        step = tape.reached
+        place = Places(tape.steps, step.number).of(step) if step else None
         if step is None or place is None:
             raise ValueError("at this size the model takes other steps")
         return FeatureMap(step.value, place, site).by_location().T.reshape(1, -1, *place.grid)

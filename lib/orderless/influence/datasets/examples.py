@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -45,6 +46,8 @@ class Examples:
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image, given = self.items[index]
+        if isinstance(image, np.ndarray) and image.dtype.kind == "f":  # as a loader would
+            image = torch.from_numpy(image)
         if not self.labelled:
             return self.checked(image, f"image {index}"), 0
         label = samples.whole_number(given)
@@ -100,8 +103,8 @@ class Examples:
 
     def alike(self, data: Any, class_names: list[str], labelled: bool) -> "Examples":
         """Another data set, read as this one is, with its classes matched by name."""
-        other = Examples(data, self.normalize, labelled)
-        other.items.for_photos = self.transform
+        other = Examples([data] if is_photo(data) else data, self.normalize, labelled)
+        other.items.trained = self.items
         if labelled and other.classes is not None:
             trained = None if self.numbers else self.classes
             other.numbers = class_numbers(other.classes, trained, class_names)

@@ -17,7 +17,7 @@ from orderless.influence.datasets.transforms import (
     seeded,
     transform_calls,
     watched_preparation,
-    with_transform,
+    with_last_transform,
 )
 
 DRAWS = 64  # that must agree, of a transform that takes random numbers
@@ -39,8 +39,8 @@ class Items:
         samples.check_indexable(self.dataset, name)
         self.transform = transform
         if transform is not None:
-            self.dataset = with_transform(self.dataset, lambda _: transform)
-        self.for_photos = transform  # prepares the items that are no tensors yet
+            self.dataset = with_last_transform(self.dataset, transform)
+        self.trained: Items | None = None  # the training set, if this is another
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -48,7 +48,7 @@ class Items:
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         with seeded(index % len(self)):
             item = self.dataset[index]
-            if self.for_photos is not None:
+            if self.transform is not None or (self.trained is not None and self.collation is None):
                 item = samples.with_image(item, self._transformed)
             return samples.unpacked(item if self.collation is None else self.collation(item))
 
@@ -95,7 +95,8 @@ class Items:
     @property
     def _advice(self) -> str:
         by_hand = "the photo as for a test, with any Normalize, and pass the tensor."
-        if self.transform is not None:
+        takes_no_photo = transform_calls(self.dataset) and not watched_preparation(self.dataset)
+        if self.transform is not None or takes_no_photo:
             return f"Prepare {by_hand}"
         return f"Pass transform=, your evaluation transform, to fit or load. Or prepare {by_hand}"
 
@@ -115,12 +116,12 @@ class Items:
         raise ValueError(f"the training set does not show how it prepares a photo. {self._advice}")
 
     def _transformed(self, image: Any) -> Any:
-        assert self.for_photos is not None
-        if _is_prepared(image):
+        if self.trained is not None:
+            return self.trained.prepared(image) if is_photo(image) else image
+        if self.transform is None or _is_prepared(image):
             return image
-        if is_photo(image) and not isinstance(image, Image.Image):
-            return self.for_photos(Preparation(self.for_photos).opened(image))
-        return self.for_photos(image)
+        is_a_path = is_photo(image) and not isinstance(image, Image.Image)
+        return self.transform(Preparation(self.transform).opened(image) if is_a_path else image)
 
     def _collated(self, image: Any) -> Any:
         if self.collation is None:

@@ -17,6 +17,8 @@ NAME_KEYS = ("file_name", "filename", "path", "image_path", "image_file_path")
 
 def check_indexable(data: Any, name: str) -> None:
     indexable = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    if isinstance(data, Mapping) and 0 not in data:
+        raise ValueError(f"{name} is a dict with the keys {list(data)[:5]}; pass one of its values")
     if isinstance(data, IterableDataset) or not indexable or not len(data):
         raise ValueError(
             f"{name} must be a Dataset that can be indexed, or a DataLoader of one, and not be "

@@ -13,6 +13,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
+from torchvision.datasets.vision import StandardTransform
+from torchvision.transforms import Compose
 
 from orderless.influence.datasets import samples
 
@@ -48,27 +50,27 @@ def draws_at_random(function: Callable[[], Any]) -> bool:
     return next_numbers(function) != next_numbers(list)
 
 
-def with_transform(data: Any, change: Callable[[Transform], Transform]) -> Any:
-    """A shallow copy whose transform is `change(transform)`; or `data` itself, if it has none.
-
-    A data set without one of its own may wrap others that have.
-    """
-    attributes = getattr(data, "__dict__", {})
-    composed = [name for name, value in attributes.items() if _is_composed(value)]
-    composed = [name for name in composed if "target" not in name]
-    own = [name for name in (*ATTRIBUTES, *composed) if callable(attributes.get(name))]
-    changes = {name: change(attributes[name]) for name in own[:1]}
-    for name, value in () if own else attributes.items():
-        if isinstance(value, Dataset):
-            changes[name] = with_transform(value, change)
+def with_transforms(data: Any, change: Callable[[Transform], Transform]) -> Any:
+    """A shallow copy in which each transform, at any depth, is `change(transform)`."""
+    changes = {}
+    for name, value in getattr(data, "__dict__", {}).items():
+        if isinstance(value, Dataset | StandardTransform):
+            changes[name] = with_transforms(value, change)
         elif isinstance(value, list) and value and isinstance(value[0], Dataset):
-            changes[name] = [with_transform(part, change) for part in value]
+            changes[name] = [with_transforms(part, change) for part in value]
+        elif callable(value) and (name in ATTRIBUTES or _is_composed(value)):
+            changes[name] = value if "target" in name else change(value)
     if not changes:
         return data
     changed = copy.copy(data)
-    for name, value in changes.items():
-        setattr(changed, name, value)
+    vars(changed).update(changes)
     return changed
+
+
+def with_last_transform(data: Any, transform: Transform) -> Any:
+    """Where one data set wraps another, the inner one's transform stays."""
+    earlier = [call.transform for call in transform_calls(data)[:-1]]
+    return with_transforms(data, lambda own: own if own in earlier else transform)
 
 
 def _is_composed(value: Any) -> bool:
@@ -130,7 +132,7 @@ def transform_calls(data: Any, index: int = 0) -> list[Call]:
         return call
 
     with seeded(0):
-        image, _ = samples.unpacked(with_transform(data, watched)[index])
+        image, _ = samples.unpacked(with_transforms(data, watched)[index])
     return [Call(transform, args, same(result, image)) for transform, args, result in calls]
 
 
@@ -138,17 +140,19 @@ def watched_preparation(data: Any) -> Preparation | None:
     """The data set's own transform, if it is seen to make some items' images from photos."""
     found = []
     for index in range(0, len(data), 1 + len(data) // WATCHED):
-        for transform, args, gave_the_image in transform_calls(data, index):
-            if len(args) == 1 and gave_the_image and _holds_a_photo(args[0]):
-                found.append(Preparation(transform, args[0]))
+        calls = transform_calls(data, index)
+        if calls and calls[-1].gave_the_image and all(len(call.args) == 1 for call in calls):
+            (given,) = calls[0].args
+            if _holds_a_photo(given):
+                found.append(Preparation(Compose([call.transform for call in calls]), given))
     # A set of colour photos may begin with a grey one.
     return max(found, key=lambda each: each.mode == "RGB", default=None)
 
 
 def _holds_a_photo(value: Any) -> bool:
-    return isinstance(value, Image.Image) or (
-        isinstance(value, Tensor) and value.dtype == torch.uint8
-    )
+    if isinstance(value, Tensor):  # as `read_image` gives
+        return value.dtype == torch.uint8 and value.dim() == 3 and len(value) in (1, 3)
+    return isinstance(value, Image.Image)
 
 
 def same(result: Any, image: Any) -> bool:
