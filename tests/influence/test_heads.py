@@ -1,5 +1,6 @@
 """Heads of every kind, split by location with their gates held."""
 
+import copy
 import pickle
 from dataclasses import dataclass
 
@@ -64,6 +65,16 @@ def written_in_place(net, y):
     return logits
 
 
+class Tagged(torch.Tensor):
+    """As fastai's layers return."""
+
+
+def in_inference_mode(net, y):
+    with torch.inference_mode():
+        pooled = F.adaptive_avg_pool2d(y, 1).flatten(1)
+    return net.fc(pooled.clone())
+
+
 def attention_pool(net, y):
     tokens = y.flatten(2).mT
     return net.fc(net.pool(net.query.expand(len(y), -1, -1), tokens, tokens)[0][:, 0])
@@ -125,6 +136,10 @@ HEADS = {
     "squeeze": lambda: Net(
         lambda net, y: net.fc(F.normalize(F.adaptive_avg_pool2d(y, 1).squeeze()))
     ),
+    "GLU": lambda: on_the_mean(nn.GLU(), nn.Linear(4, 3)),
+    "variance": lambda: Net(lambda net, y: net.fc(y.var((2, 3)))),
+    "subclass": lambda: Net(lambda net, y: net.fc(mean(y.data.as_subclass(Tagged)))),
+    "inference mode": lambda: Net(in_inference_mode),
     "written in place": lambda: Net(written_in_place, w=weights()),
     "ReLU, then the mean": lambda: stacked(
         nn.Conv2d(8, 3, 1), nn.Softplus(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
@@ -152,7 +167,7 @@ def test_a_head_keeps_its_logits_and_adds_up(name, device):
     explainer = fit(model)
     e = explainer.explain(image)
     own = model(torch.stack([image, image]).to(device))[0].detach()
-    assert_close(e.logits, own, rtol=1e-4, atol=1e-5)
+    assert_close(e.logits, own.as_subclass(torch.Tensor), rtol=1e-4, atol=1e-5)
     assert e.cells.grids == [(4, 6)] and e.evidence.std() > 0
     assert sum(r.amount for r in e.reasons) + e.rest + e.bias == pytest.approx(e.score, 1e-3, 1e-4)
     if name in HEADS:
@@ -236,6 +251,53 @@ def test_the_grid_of_patches_is_measured(cut):
     assert e.cells.boxes[marked].tolist() == [16, 4, 20, 8]
 
 
+def conv_net(before=lambda x: x, pool=mean):
+    net = Net(lambda net, y: net.fc(pool(y)))
+    net.body = nn.Conv2d(3, 8, 4, 4, bias=False)
+    net.register_forward_pre_hook(lambda _, images: before(*images))
+    return net
+
+
+REARRANGED = {
+    "flip": lambda: conv_net(lambda x: x.flip(3)),
+    "transpose": lambda: conv_net(lambda x: x.mT),
+    "crop": lambda: conv_net(lambda x: x[..., 4:12, 8:20]),
+    "stripes": lambda: conv_net(pool=lambda y: sum(mean(part) for part in y.chunk(2, 3))),
+    "centre": lambda: conv_net(pool=lambda y: mean(y[..., 1:3, 2:5])),
+}
+
+
+@pytest.mark.parametrize("name", REARRANGED)
+def test_evidence_lies_where_the_image_had_it(name):
+    image = torch.zeros(3, *SIZE)
+    image[:, 4:8, 16:20] = 1
+    e = fit(REARRANGED[name]()).explain(image)
+    (marked,) = e.evidence.nonzero().flatten()
+    assert e.cells.boxes[marked].tolist() == [16, 4, 20, 8]
+
+
+def test_a_selection_of_probabilities_has_the_same_selection_of_logits():
+    image = torch.rand(3, *SIZE)
+    model = Net(lambda net, y: net.fc(mean(y)).softmax(1)[:, [2, 0, 1]])
+    logits = model.fc(mean(model.body(image[None])))[0]
+    assert_close(fit(model).explain(image).logits, logits[[2, 0, 1]])
+    two_classes = [(x, label % 2) for x, label in photos()]
+    model.head = lambda net, y: (mean(y), net.fc(mean(y)).sigmoid()[:, 1])
+    assert_close(fit(model, two_classes).explain(image).logits, logits[1:2])
+    model.head = lambda net, y: net.fc(mean(y)).softmax(1)[:, 1]
+    with pytest.raises(ValueError, match="one class's share of a softmax"):
+        fit(model, two_classes)
+
+
+def test_a_model_that_cannot_be_repeated_or_copied_is_refused():
+    with pytest.raises(ValueError, match="other logits each time"):
+        fit(Net(lambda net, y: net.fc(mean(F.dropout(y)))))
+    model = on_the_mean(nn.Linear(8, 3))
+    model.forward = lambda x: model.layers(model.body(x))
+    with pytest.raises(ValueError, match="cannot be copied"):
+        fit(model)
+
+
 def test_two_scales_have_a_grid_each():
     model = Net(lambda net, y: net.fc(mean(y) + mean(net.down(y))), down=nn.Conv2d(8, 8, 2, 2))
     e = fit(model).explain(torch.rand(3, *SIZE))
@@ -256,7 +318,7 @@ def test_a_step_without_a_gate_is_refused_by_name(layer):
     model = on_the_mean(nn.Linear(8, 8), nn.Softmax(1), nn.Linear(8, 3))
     with pytest.raises(ValueError, match=r"softmax in layers\.3 \(Softmax\)") as refusal:
         fit(model, layer=layer)
-    assert "a different classifier" in str(refusal.value) and "layer=." not in str(refusal.value)
+    assert "a different classifier" in str(refusal.value) and "layer=" not in str(refusal.value)
 
 
 def test_a_model_that_chooses_its_last_layer_by_the_image_is_refused():
@@ -295,6 +357,7 @@ def test_an_explanation_holds_no_graph_and_pickles_without_the_model():
         e = fit(WITH_A_REMAINDER["hidden layers"]()).explain(torch.rand(3, *SIZE))
         again = pickle.loads(pickle.dumps(e))
     assert repr(again) == repr(e) and not e.evidence.requires_grad
+    assert repr(copy.deepcopy(e.fit).explain(e.image)) == repr(e)
     assert not hasattr(again.regions.terms, "head")
 
 

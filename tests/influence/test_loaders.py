@@ -148,6 +148,7 @@ def test_a_collate_function_prepares_the_training_set_and_new_photos(model, root
     assert_close(explainer.descriptors, plain.descriptors)
     assert explainer.labels.equal(1 - plain.labels)
     assert_close(*(each.explain(root / "gull/0.png").logits for each in (explainer, plain)))
+    assert_close(explainer.describe(root / "gull/0.png").descriptors, plain.descriptors[:1])
 
 
 def test_a_few_named_classes_get_the_models_numbers(model, root, tmp_path):
@@ -176,3 +177,28 @@ def test_any_normalisation_is_drawn_visibly(channels, shift, scale):
     data = [((ramp + 0.2 * torch.rand(channels, 16, 16) - shift) / scale, k % 2) for k in range(6)]
     shown = fit(model, data).explain(data[0][0]).image.clamp(0, 1)
     assert shown.shape == (3, 16, 16) and shown[..., -1].mean() - shown[..., 0].mean() > 0.5
+
+
+def test_a_transform_is_found_in_a_wrapper_under_any_name(model, root):
+    class Wrapper(torch_data.Dataset):
+        def __init__(self, augment):
+            self.photos, self.augment = ImageFolder(root), augment
+
+        def __len__(self):
+            return len(self.photos)
+
+        def __getitem__(self, index):
+            photo, label = self.photos[index]
+            return self.augment(photo), label
+
+    explainer = fit(model, torch_data.ConcatDataset([Wrapper(TRAINING)]), transform=EVALUATION)
+    assert_close(explainer.descriptors, fit(model, ImageFolder(root, EVALUATION)).descriptors)
+    two_stages = Wrapper(EVALUATION)
+    two_stages.photos = ImageFolder(root, transforms.Grayscale(3))
+    two_stages.transform = TRAINING  # never called
+    for explainer in (fit(model, two_stages), fit(model, two_stages, transform=EVALUATION)):
+        assert_close(
+            explainer.explain(root / "gull/0.png").logits, model(two_stages[0][0][None])[0]
+        )
+    with pytest.raises(ValueError, match="no `transform` attribute to replace"):
+        fit(model, Wrapper(TRAINING.__call__), transform=EVALUATION)

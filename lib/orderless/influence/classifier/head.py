@@ -15,10 +15,8 @@ import torch
 from torch import Tensor
 
 from orderless.influence.classifier import gates, operators
-from orderless.influence.classifier.places import Place, Places, follow
+from orderless.influence.classifier.places import Grid, Place, Places, follow
 from orderless.influence.classifier.tape import Site, Step, leaves, mapped, recorded, varies
-
-Grid = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,7 @@ class FeatureMap(NamedTuple):
 
     def by_location(self) -> Tensor:
         """(n, channels), row-major."""
-        cells = self.place.cells.expand(self.value.shape).flatten()
-        order = cells.argsort(stable=True)[int((cells < 0).sum()) :]
+        order = self.place.by_cell(self.value.shape)
         rows, columns = self.place.grid
         return self.value.flatten()[order].view(rows * columns, -1)
 
@@ -108,17 +105,21 @@ class _Compiler:
                 free = [arg for position, arg in enumerate(step.args) if position not in held]
                 waiting += filter(varies, leaves(free))
         for step in sorted(needed, key=lambda each: each.number):
-            rearranges = operators.moves(step) and any(map(self.places.of, step.sources))
-            self._slots[step] = self._move(step) if rearranges else self._compute(step)
+            self._slots[step] = self._move(step) if self._picks(step) else self._compute(step)
         return [self._whole(step) for step in outputs]
 
     def _emit(self, function: Callable[..., Tensor], *args: Any, origin: str = "") -> Slot:
-        self.program.append(Instruction(function, args, origin))
+        self.program.append(Instruction(function, mapped(_fit_for_autograd, args), origin))
         return Slot(len(self.program))
 
     def _is_all_located(self, step: Step) -> bool:
         place = self.places.of(step)
         return place is not None and place.extra_tokens is None
+
+    def _picks(self, step: Step) -> bool:
+        """Whether it is a move whose located entries, if it has any, stay in a whole map."""
+        takes_a_part = self.places.traced(step) is not self.places.of(step)
+        return operators.moves(step) and not takes_a_part and any(map(self.places.of, step.sources))
 
     def _unlocated(self, step: Step, entries: Tensor) -> Tensor:
         """The part of a tensor of this step's shape that has no location."""
@@ -168,8 +169,6 @@ class _Compiler:
         return self._cuts[argument]
 
     def _cut(self, step: Step, place: Place) -> Slot:
-        if not place.fills_its_grid:
-            raise UnexplainableError(f"the locations of {step} form no grid")
         self.maps.setdefault(place.grid, []).append(FeatureMap(step.value, place, step.site))
         earlier = [*self.maps][: [*self.maps].index(place.grid)]
         cells = place.cells.clamp(min=0) + sum(rows * columns for rows, columns in earlier)
@@ -200,6 +199,12 @@ class _Compiler:
         return self._unlocated(step, follow(step, labels.__getitem__, torch.int64)).clone()
 
 
+def _fit_for_autograd(argument: Any) -> Any:
+    return (
+        argument.clone() if isinstance(argument, Tensor) and argument.is_inference() else argument
+    )
+
+
 def _counting(like: Tensor) -> Tensor:
     return torch.arange(like.numel()).view(like.shape)
 
@@ -209,7 +214,7 @@ def _tokens(x: Tensor, axis: int, tokens: Tensor) -> Tensor:
 
 
 def _scaled_by_cell(features: Tensor, shares: Tensor, cells: Tensor) -> Tensor:
-    return features * shares[cells]
+    return features * shares[cells].to(features.dtype)
 
 
 def _picked(origins: Tensor, constants: Tensor, *parts: Tensor) -> Tensor:

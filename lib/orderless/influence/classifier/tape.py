@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary
 
 DROPPED = torch.empty(0, device="meta")
 
@@ -28,7 +28,7 @@ class Operator:
     kwargs: dict[str, Any] = field(default_factory=dict)
     part: int | None = None  # if it has several results
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The same for `add` and `add_`."""
         return self.func.overloadpacket.__name__.removesuffix("_")
@@ -107,36 +107,53 @@ class _Stop(BaseException):
 
 
 class Tape(TorchDispatchMode):
-    """One forward pass, perhaps only `until` a step. With `keep`, older steps lose their values."""
+    """One forward pass, perhaps only `until` a step. With `keep`, older steps lose their values.
+
+    Unless it is `named`, which takes longer, its sites do not tell the modules apart.
+    """
 
     def __init__(
-        self, model: nn.Module, images: Tensor, keep: int | None = None, until: Site | None = None
+        self,
+        model: nn.Module,
+        images: Tensor,
+        *,
+        named: bool,
+        keep: int | None = None,
+        until: Site | None = None,
     ) -> None:
         super().__init__()
         self.keep, self.until = keep, until
         self.reached: Step | None = None
         self.batch = len(images)
         self.steps: list[Step] = []
-        self.by_module: dict[str, Step | None] = {}  # what each one returned
-        self._by_tensor = WeakTensorKeyDictionary()
+        self.returned_at: dict[str, int] = {}  # the latest step as each module returned
+        # Not by tensor, since a subclass or `.data` makes a new one without any operator.
+        self._by_storage = WeakIdKeyDictionary()
         self._taken: Counter[tuple[str, str]] = Counter()
         self._running = ["the model's forward"]
         pixels = images.clone()  # a model may normalise them in place
         self._note(pixels, Operator(torch.ops.aten.lift_fresh.default), [])
         with suppress(_Stop), ExitStack() as hooks, _AboveAutograd(self), self:
-            for name, module in [*model.named_modules()][1:]:
+            for name, module in [*model.named_modules()][1:] if named else ():
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                 hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
             self.output = model(pixels)
 
     def step_of(self, value: Any) -> Step | None:
-        return self._by_tensor.get(value) if isinstance(value, Tensor) else None
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            return None
+        views = self._by_storage.get(value.untyped_storage())
+        return views.get(_layout(value)) if views else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _reads_only_the_shape(func) or not any(map(self.step_of, leaves(args))):
-            return func(*args, **kwargs)
         given = mapped(lambda each: self.step_of(each) or each, args)
+        if _reads_only_the_shape(func) or not any(isinstance(each, Step) for each in leaves(given)):
+            return func(*args, **kwargs)
+        if torch.is_inference_mode_enabled():  # which hands on composite operators whole
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         base = None
         if _works_in_place(func):
             given[0] = self._before_the_change(args[0])
@@ -148,7 +165,7 @@ class Tape(TorchDispatchMode):
             self._note(result, Operator(func, kwargs), given)
         elif isinstance(result, list | tuple):
             for part, each in enumerate(result):
-                if isinstance(each, Tensor):
+                if isinstance(each, Tensor) and each.numel():
                     self._note(each, Operator(func, kwargs, part), given)
         if base is not None:  # as in `x[:, 0] = …`
             view = [args[0].shape, args[0].stride(), args[0].storage_offset()]
@@ -172,16 +189,16 @@ class Tape(TorchDispatchMode):
         self.steps.append(step)
         if site == self.until:
             self.reached = step
-        self._by_tensor[value] = step
+        self._by_storage.setdefault(value.untyped_storage(), {})[_layout(value)] = step
         if self.keep is not None and number >= self.keep:
             self.steps[number - self.keep].value = DROPPED
 
     def _enter(self, name: str, module: nn.Module, _: Any) -> None:
         self._running.append(f"{name} ({type(module).__name__})")
 
-    def _leave(self, name: str, module: nn.Module, _: Any, output: Any) -> None:
+    def _leave(self, name: str, module: nn.Module, *_: Any) -> None:
         self._running.pop()
-        self.by_module[name] = self.step_of(output)
+        self.returned_at[name] = len(self.steps) - 1
 
 
 class _AboveAutograd(TorchFunctionMode):
@@ -201,6 +218,10 @@ class _AboveAutograd(TorchFunctionMode):
         if bare and self.tape.step_of(args[0]):
             return func(args[0], tuple(range(1, args[0].dim())))
         return func(*args, **(kwargs or {}))
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _works_in_place(func: Any) -> bool:
