@@ -259,7 +259,9 @@ distance = np.exp(np.log(held_out / PAPER_TABLE_1["max"]).abs().mean(axis=1))
 RATE = {variant: float(distance[variant].idxmin()) for variant in NETWORKS}
 by_rate = held_out.add_prefix("error after epoch ").round(1).assign(ratio=distance.round(2))
 show_table(study, by_rate.rename_axis(columns=None), "sorted_mnist_rates")
-say("; ".join(f"For {name} the rate is {RATE[each]:g}" for each, name in NETWORKS.items()) + ".")
+for variant, name in NETWORKS.items():
+    at_an_end = ", which is an end of the grid" if RATE[variant] in (GRID[0], GRID[-1]) else ""
+    say(f"For {name} the rate is {RATE[variant]:g}{at_an_end}.")
 
 # %% [markdown]
 # **The rule of the verdict** was fixed before these runs. The paper's claims are judged on the
@@ -269,7 +271,7 @@ say("; ".join(f"For {name} the rate is {RATE[each]:g}" for each, name in NETWORK
 # %%
 METHODS = ["max", "k=2", "k=3", "k=4", "sorted"]
 SORTED = ["sorted", "sorted, exponential", "sorted, fast", "sorted, exponential, fast"]
-main_seeds = study.knob("seeds", quick=2, standard=20, paper=50)
+main_seeds = study.knob("seeds", quick=2, standard=11, paper=50)
 public_seeds = study.knob("seeds", quick=2, standard=5, paper=50)
 described = Run(lr=RATE["text"], evaluate_at=tuple(range(1, 11)))
 published = Run(variant="public", lr=RATE["public"], evaluate_at=(1, 2, 3, 5, 7, 10))
@@ -414,9 +416,10 @@ show_table(study, endings, "sorted_mnist_variants")
 
 # %%
 DEEP = [f"k={k}" for k in range(5, 10)]
+rank_seeds = study.knob("seeds", quick=2, standard=5, paper=50)
 once = replace(described, evaluate_at=(10,))
-others = experiment("others", [once], [*DEEP, "average"], main_seeds)
-every = pd.concat([text, others]).query("epoch == 10")
+others = experiment("others", [once], [*DEEP, "average"], rank_seeds)
+every = pd.concat([text[text.seed < rank_seeds], others]).query("epoch == 10")
 final = {method: estimate(rows.test_error) for method, rows in every.groupby("method")}
 
 # %%
@@ -428,7 +431,7 @@ by_rank.plot(PAPER_TABLE_1.loc[10], color=style.INK, label="the paper", **style.
 by_rank.fill_between([3.6, 8.4], 60, 100, color="0.9", label="the paper, for k > 4")
 by_rank.set(xlabel="pooling", ylabel="test error after 10 epochs (%)", ylim=(0, 100))
 by_rank.legend(loc="upper left")
-show_figure(study, ranks_figure, "sorted_mnist_ranks", footer(main_seeds, SHORT_EPOCHS))
+show_figure(study, ranks_figure, "sorted_mnist_ranks", footer(rank_seeds, SHORT_EPOCHS))
 
 # %%
 mean_of_four = paired(every, "test_error", "sorted", "average")
@@ -560,6 +563,7 @@ claims.add("Sorted Fig. 2", says, what, found, "lower", where, "sorted_fig2.png"
 weakest = max(DEEP, key=lambda method: final[method].mean)
 says, what = "Beyond k=4, accuracy is under 40%", f"the worst, {weakest}, in %"
 found = estimate(100 - every[every.method == weakest].test_error)
+where = setting(NETWORKS["text"], every)
 claims.add("Sorted Fig. 2", says, what, found, "lower", where, "sorted_mnist_ranks.png", bound=40)
 
 few = Setting(f"MNIST, {sizes[0]} images a class, {side_seeds} seeds")
