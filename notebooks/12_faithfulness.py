@@ -15,7 +15,8 @@
 # captum's methods take the same tests, on the same model.
 #
 # In short: reasons nearly always find a planted mark at both ends, and the paper's view seldom
-# does. Hiding the first reason lowers an α-pooled score far more than hiding Grad-CAM's pixels,
+# does. That holds in ordinary networks too, but less often for a mark that the model hardly uses.
+# Hiding the first reason lowers an α-pooled score far more than hiding Grad-CAM's pixels,
 # but for a mean head those do better than our box. For removal, the Newton step is at least
 # as good as captum's influence function, and a photo's plain influence is much worse.
 #
@@ -380,6 +381,9 @@ by_model = {name: found_in(rows) for name, rows in ordinary.groupby("name", sort
 show_table(study, pd.DataFrame(by_model), "faithfulness_ordinary")
 
 # %% [markdown]
+# Where a network leans on a mark, the reasons find it, whatever the head. They fail for marks that
+# turn only a handful of decisions, as the logo and the text do in VGG16, and the dots in DINOv2.
+#
 # ## Test 2: hide the first reason
 #
 # If a region made the score, the score should drop without it. We paint the first reason's box

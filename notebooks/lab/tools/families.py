@@ -131,7 +131,7 @@ def main() -> None:
             print(*rows[-1].values(), sep="\t", flush=True)
     table = pd.DataFrame(rows)
     if not chosen:
-        with replacing(root() / "figures/families.csv") as file:
+        with replacing(root() / "docs/families.csv") as file:
             table.to_csv(file, index=False, lineterminator="\n")
     explained = table.outcome == "explained"
     print(f"{explained.sum()} of {len(table)} are explained, with timm {timm.__version__}.")
