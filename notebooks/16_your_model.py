@@ -193,9 +193,9 @@ about = (
 show_figure(study, figure, "your_model_reasons", about, photo=True)
 
 # %% [markdown]
-# The husky's face is blue: it speaks for the right answer. The first two reasons lie beside the
-# animal, and recall snow from the wolves' photos. This model has learned the animals well enough to
-# get most of the swapped photos right, but it has learned the snow too, and here the snow wins.
+# The husky's face is no reason: it is faintly blue. The first two reasons lie beside the animal,
+# and recall snow from the wolves' photos. This model has learned the animals well enough to get
+# most of the swapped photos right, but it has learned the snow too, and here the snow wins.
 #
 # An explanation covers the head. A match says that a training region looks alike to the trained
 # model, not that it shaped the backbone. [The faithfulness notebook](12_faithfulness.ipynb) tests
