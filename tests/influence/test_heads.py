@@ -386,6 +386,8 @@ def test_classes_without_photos_have_regions_but_no_matches(tmp_path):
     assert {cue.label for cue in explainer.cues()} <= {11, 14, 40}
     with pytest.raises(ValueError, match="47 of 50 classes have no training example"):
         fit(model, data, refit=True)
+    with pytest.raises(ValueError, match="47 of 50 classes have no training example"):
+        explainer.without(explainer.cues()[0])
 
 
 @pytest.mark.parametrize("pool", [AlphaPool(), CompactAlphaPool(4, dim=9), GlobalSortedPool(4)])

@@ -19,7 +19,7 @@ from orderless.influence.describing import describe_all
 from orderless.influence.fit import Fit, SomeFit
 from orderless.influence.model import Model
 from orderless.influence.readout import decided
-from orderless.influence.solver.dual import fit_dual
+from orderless.influence.solver.dual import count_classes, fit_dual
 
 # These were chosen on planted marks, in other bird classes than those that we report.
 PASTES = 192  # for each cue
@@ -91,6 +91,7 @@ def unblinded(net: Model) -> Model:
 
 def mended(fit: SomeFit, cues: Sequence[Cue]) -> SomeFit:
     """Blind to the cues, with its last layer refitted. The backbone is shared with `fit`."""
+    count_classes(fit.labels, len(fit.class_names))  # the refit needs images of every class
     for cue in cues:
         for example in cue.examples:
             if example.index >= len(fit.labels) or fit.labels[example.index] != cue.label:
