@@ -68,7 +68,9 @@ def test_without_transform_each_item_has_one_draw(model, root):
     def jitter(image):
         return TRAINING(image) + random.random() + np.random.rand()
 
-    first, second = (fit(model, ImageFolder(root, jitter)) for _ in range(2))
+    first = fit(model, ImageFolder(root, jitter))
+    jitter(Image.new("RGB", (20, 20)))  # moves all three generators on
+    second = fit(model, ImageFolder(root, jitter))
     assert_close(first.descriptors, second.descriptors)
     assert first.example(3).label == 0
     with pytest.raises(ValueError, match=r"is random, as for training\. Pass transform="):
