@@ -13,10 +13,10 @@
 # or fourth largest value, and faster still with a learned mix of the four. We repeat his Fig. 2,
 # Table 1 and the MNIST rows of Table 2, then ask what the paper leaves open.
 #
-# In short: only at the very start. In the network whose max-pooling error matches the paper's,
-# every rank pooling leads after the first hundred steps, and then falls behind. Sorted pooling does
-# keep its lead in the network that the text describes, but that one's baseline has twice the
-# paper's error. It also helps with ten images per class.
+# In short: not once the baseline is the paper's. In the network that it describes, the k-th max
+# learns no faster than max pooling, and clearly slower at k=4. Sorted pooling may lead early, but
+# ends level with max pooling: from either start, in either network, and whether or not its weights
+# move. It does help with ten images per class.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
 # long it took to train.

@@ -14,11 +14,9 @@
 # on Omniglot from the published 98.1% to 98.9%. But that changed two things at once: the window,
 # from 2×2 to 3×3, and the pooling. We derive the loss, repeat Fig. 5, and part the two changes.
 #
-# In short: a little. At 5-way 1-shot we cannot tell sorted from max pooling of the same window, and
-# the interval rules out a gain of the paper's size. At 20-way, where there are more errors to mend,
-# sorted pooling is clearly ahead, by under half a point. The larger window alone seems to give more
-# than that. In the original matching network both changes help much more, but there our baseline
-# stops far short of the published one.
+# In short: no. Our baseline comes within half a point of the published one, and the larger window
+# improves on it, clearly so among 20 classes. Sorted pooling adds nothing to that window, and the
+# interval rules out a gain of the paper's size. In single runs, the k-th max does worse.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
 # long it took to train.

@@ -10,8 +10,8 @@
 # # Which claims hold?
 #
 # Both papers look for something between the mean and the maximum, and both have their maths right.
-# Their experiments fare differently. Horváth's rank pooling speeds up the first steps of training
-# and helps when data is scarce, but its lasting gains do not appear where our baseline matches his.
+# Their experiments fare differently. Horváth's sorted pooling helps with ten digits a class, but
+# his gains on MNIST and in one-shot learning do not appear where our baselines match his.
 # The α-pooling of Simon et al. does beat the average on their backbone, and does move the matches
 # to the object. What we could not find is a gain from *learning* α.
 #
@@ -65,7 +65,7 @@ def finding(claim: Claim) -> str:
         "far smaller than claimed": "it holds, but by far less than the paper says",
         "the baseline shows it too": "it holds, but so it does without the method",
         "not reproduced": "it does not hold" if beyond else "we find no effect of that size",
-        "inconclusive": "our runs cannot tell",
+        "inconclusive": "we cannot tell",
     }[outcome]
     return f"In our set-up {words}." if claim.stand_in else f"**{words.capitalize()}.**"
 
@@ -288,8 +288,8 @@ say(
     "- **Keep max pooling for long training on plenty of data.** Sorted pooling changed the error "
     f"by {change('02_mnist', 'true_epochs', 'sorted'):+.2f} after ten whole MNIST epochs, and by "
     f"{change('03_cifar', 'main', 'sorted'):+.2f} on CIFAR-10.\n"
-    "- **Try sorted pooling with little data or short training,** and validate it. It changed the "
-    f"error by {ours('With little data, sorted beats max')} with ten digits a class, and by "
+    "- **Try sorted pooling with very little data,** and validate it. It changed the "
+    f"error by {ours('With little data, sorted beats max')} with ten digits a class, but by "
     f"{ours('20-way 1-shot: sorted beats max of the same window')} at 20-way one-shot learning. "
     f"After 1,000 steps on MNIST it changed it by {ours(SORTED_10)} in one network, and by "
     f"{ours(SORTED_10 + PUBLIC)} in another.\n"

@@ -188,10 +188,10 @@ class Claims:
 
 def committed_claims() -> list[Claim]:
     """All notebooks' claims, as the `standard` profile judged them."""
-    texts = {name: str for name, kind in Claim.__annotations__.items() if kind is str}
+    no_text = {name: "" for name, kind in Claim.__annotations__.items() if kind is str}
     files = sorted(root().glob("figures/claims_*.csv"))
-    table = pd.concat(pd.read_csv(file, converters=texts) for file in files)
-    return [Claim(*row) for row in table.itertuples(index=False)]
+    table = pd.concat(pd.read_csv(file) for file in files).astype(dict.fromkeys(no_text, object))
+    return [Claim(*row) for row in table.fillna(no_text).itertuples(index=False)]
 
 
 def as_table(claims: list[Claim]) -> pd.DataFrame:

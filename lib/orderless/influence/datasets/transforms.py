@@ -5,6 +5,7 @@ import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +14,6 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision.datasets.vision import StandardTransform
-from torchvision.transforms import Compose
 
 from orderless.influence.datasets import samples
 
@@ -54,7 +53,8 @@ def with_transforms(data: Any, change: Callable[[Transform], Transform]) -> Any:
     """A shallow copy in which each transform, at any depth, is `change(transform)`."""
     changes = {}
     for name, value in getattr(data, "__dict__", {}).items():
-        if isinstance(value, Dataset | StandardTransform):
+        # torchvision pairs an image's transform with its target's in an object of their own.
+        if isinstance(value, Dataset) or hasattr(value, "target_transform"):
             changes[name] = with_transforms(value, change)
         elif isinstance(value, list) and value and isinstance(value[0], Dataset):
             changes[name] = [with_transforms(part, change) for part in value]
@@ -144,9 +144,17 @@ def watched_preparation(data: Any) -> Preparation | None:
         if calls and calls[-1].gave_the_image and all(len(call.args) == 1 for call in calls):
             (given,) = calls[0].args
             if _holds_a_photo(given):
-                found.append(Preparation(Compose([call.transform for call in calls]), given))
+                found.append(
+                    Preparation(partial(_in_turn, [call.transform for call in calls]), given)
+                )
     # A set of colour photos may begin with a grey one.
     return max(found, key=lambda each: each.mode == "RGB", default=None)
+
+
+def _in_turn(transforms: list[Transform], image: Any) -> Any:
+    for transform in transforms:
+        image = transform(image)
+    return image
 
 
 def _holds_a_photo(value: Any) -> bool:
