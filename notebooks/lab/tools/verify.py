@@ -59,7 +59,7 @@ class _DoneError(Exception):
 
 def columns(rows: list[Row]) -> dict[str, list[float]]:
     """All the numbers under each name. A string of digits has one for each photo."""
-    found = defaultdict(list)
+    found: dict[str, list[float]] = defaultdict(list)
     for row in rows:
         for name, value in row.items():
             if isinstance(value, str):
