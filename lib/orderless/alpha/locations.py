@@ -61,10 +61,10 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-def fx_node(module: nn.Module, maps: Any, *args: Any, **kwargs: Any) -> Any:
+def fx_node(module: nn.Module, maps: Any, mask: Any) -> Any:
     """Under torch.fx, one node for the whole module, which reads shapes; otherwise None."""
     first = maps[0] if isinstance(maps, list | tuple) and maps else maps
     if not isinstance(first, fx.Proxy):
         return None
     tracer: Any = first.tracer
-    return tracer.create_proxy("call_module", tracer.path_of_module(module), (maps, *args), kwargs)
+    return tracer.create_proxy("call_module", tracer.path_of_module(module), (maps, mask), {})

@@ -92,7 +92,7 @@ def wrong_labels(
     _check_share("cutoff", cutoff)
     if groups is None:
         groups = copies_in(explainer.examples, ()).groups
-    among_taught = torch.searchsorted(explainer.taught, explainer.labels)
+    among_taught = explainer.labels_among_taught
     refitted = held_out_logits(explainer.descriptors, among_taught, explainer.l2, groups)
     held_out = refitted.new_full((len(refitted), len(explainer.class_names)), -torch.inf)
     held_out[:, explainer.taught] = refitted

@@ -68,6 +68,11 @@ class Fit:
         return self.labels.unique()
 
     @property
+    def labels_among_taught(self) -> Tensor:
+        """(N,): `labels` as positions in `taught`, which leaves no gaps."""
+        return torch.searchsorted(self.taught, self.labels)
+
+    @property
     def keeps_last_layer(self) -> bool:
         """Whether the caller's own last layer is explained, and not a refitted one."""
         return self.refit_beta is not None
@@ -125,10 +130,9 @@ class Fit:
     def leave_one_out(self) -> LeaveOneOut | LeaveOneOutByClass:
         """For the `taught` classes."""
         beta = (self.beta if self.refit_beta is None else self.refit_beta)[:, self.taught]
-        labels = torch.searchsorted(self.taught, self.labels)
         descriptors = self.descriptors.to(beta.device)
         try:
-            return LeaveOneOut(descriptors, labels, beta, self.l2)
+            return LeaveOneOut(descriptors, self.labels_among_taught, beta, self.l2)
         except TooLargeError:
             return LeaveOneOutByClass(descriptors, beta, self.l2)
 

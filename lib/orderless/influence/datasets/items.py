@@ -11,7 +11,7 @@ from orderless.influence.datasets import loaders, samples
 from orderless.influence.datasets.transforms import (
     Preparation,
     Transform,
-    draws_at_random,
+    first_draw,
     is_photo,
     same,
     seeded,
@@ -57,15 +57,15 @@ class Items:
         preparation = self._preparation
         opened = preparation.opened(photo)
 
+        def prepare() -> Any:
+            return self._collated(preparation.transform(opened))
+
         def draw(seed: int) -> Any:
             with seeded(seed):
                 return prepare()
 
-        def prepare() -> Any:
-            return self._collated(preparation.transform(opened))
-
-        image = draw(0)
-        if draws_at_random(prepare) and not all(same(draw(k), image) for k in range(1, DRAWS)):
+        image, is_random = first_draw(prepare)
+        if is_random and not all(same(draw(seed), image) for seed in range(1, DRAWS)):
             raise ValueError(
                 f"the transform or collate_fn is random, as for training. {self._advice}"
             )
@@ -77,7 +77,8 @@ class Items:
             return
         if transform_calls(self.dataset):
             return
-        if draws_at_random(partial(self.dataset.__getitem__, 0)):
+        _, is_random = first_draw(partial(self.dataset.__getitem__, 0))
+        if is_random:
             raise ValueError(
                 "the training set is augmented at random, and has no `transform` attribute to "
                 "replace. Build it with the evaluation transform."

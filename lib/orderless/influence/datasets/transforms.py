@@ -38,15 +38,17 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
-def draws_at_random(function: Callable[[], Any]) -> bool:
-    """Whether it takes numbers from the generators that `seeded` seeds."""
+def first_draw(function: Callable[[], Any]) -> tuple[Any, bool]:
+    """Its result under seed 0, and whether it took numbers from the generators of `seeded`."""
 
-    def next_numbers(before: Callable[[], Any]) -> tuple[float, ...]:
-        with seeded(0):
-            before()
-            return random.random(), np.random.rand(), torch.rand((), device="cpu").item()
+    def next_numbers() -> tuple[float, ...]:
+        return random.random(), np.random.rand(), torch.rand((), device="cpu").item()
 
-    return next_numbers(function) != next_numbers(list)
+    with seeded(0):
+        untouched = next_numbers()
+    with seeded(0):
+        result = function()
+        return result, next_numbers() != untouched
 
 
 def with_transforms(data: Any, change: Callable[[Transform], Transform]) -> Any:
