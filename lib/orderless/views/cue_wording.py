@@ -26,14 +26,15 @@ def facts(cue: Cue) -> list[str]:
     """A mark's effect is measured for this, which runs the model on a few photos."""
     lines = [
         KINDS[cue.kind],
-        f"in {len(cue.patches)} of its photos ({cue.coverage:.0%})",
-        f"and in {cue.elsewhere:.0%} of the others",
-        f"{cue.share:.0%} of its evidence",
+        f"in {len(cue.patches)} photos of this class ({cue.coverage:.0%})",
+        f"in {cue.elsewhere:.0%} of other classes' photos",
+        f"{cue.share:.0%} of the class's evidence",
     ]
     if cue.kind == "mark":
-        lines[0] += (
-            " that the model barely uses" if cue.is_barely_used else f" that {effect(cue.effect)}"
-        )
+        if cue.is_barely_used:
+            lines[0] += " that the model barely uses"
+        else:
+            lines[0] += f" that {effect(cue.effect)} to the score"
     return lines
 
 

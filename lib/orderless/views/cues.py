@@ -5,7 +5,7 @@ from typing import Any
 
 from orderless.influence.shortcuts.cue import Cue
 from orderless.views import cue_wording, wording
-from orderless.views.canvas import AS_TYPED, Picture, show_photo
+from orderless.views.canvas import AS_TYPED, RAISES, Picture, show_photo
 
 CROPS = 7
 ROW_INCHES = 1.25
@@ -19,11 +19,15 @@ def draw(cues: Sequence[Cue], count: int, class_names: Sequence[str], figure: An
     grid = figure.add_gridspec(rows, CROPS + 2)
     for number, cue in enumerate(cues[:count]):
         name = wording.wrapped(f"{number}. {class_names[cue.label]}", 26)
-        facts = "\n".join(cue_wording.facts(cue))
+        facts = wording.wrapped("\n".join(cue_wording.facts(cue)), 32)
         caption = figure.add_subplot(grid[number, :2])
-        caption.text(0, 0.72, name, va="bottom", weight="bold", size=9, in_layout=False, **AS_TYPED)
+        heading = {"weight": "bold", "color": RAISES if cue.is_suspect else "black", **AS_TYPED}
+        caption.text(0, 0.72, name, va="bottom", size=9, in_layout=False, **heading)
         caption.text(0, 0.68, facts, va="top", size=9, in_layout=False)
         caption.set_axis_off()
         for column, example in enumerate(cue.examples[:CROPS], 2):
-            show_photo(figure.add_subplot(grid[number, column]), example.crop / 255)
+            axes = figure.add_subplot(grid[number, column])
+            show_photo(axes, example.crop / 255)
+            axes.set_frame_on(True)  # or a white border would vanish into the page
+            axes.spines[:].set(color="0.3", linewidth=0.8)
     return figure

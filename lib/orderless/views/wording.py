@@ -6,7 +6,7 @@ import textwrap
 from orderless.influence.decision import Decision, Question
 from orderless.influence.reasons import Account
 
-KEY = "Red raises the score, and blue lowers it."
+KEY = "Red lines ring what raises the score, blue dashes what lowers it."
 
 
 def side(question: Question) -> str:
