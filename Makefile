@@ -62,7 +62,7 @@ verify: $(SETUP)
 # Served from the root, or the notebooks' links to figures/ and docs/ lead nowhere.
 lab: $(SETUP) yours/13_your_images.ipynb
 	$(RUN) jupyterlab --notebook-dir=. notebooks/00_tour.ipynb $(LAB_OPTIONS) \
-	--ContentsManager.pre_save_hook=lab.tools.saving.without_kernel_details
+	--ContentsManager.pre_save_hook=lab.tools.saving.without_traces_of_reading
 
 # A copy for a reader's own photos, which git ignores and make never replaces.
 yours/13_your_images.ipynb:

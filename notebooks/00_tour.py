@@ -9,28 +9,35 @@
 # %% [markdown]
 # # A tour in five minutes
 #
-# Pooling decides what a network forgets. This repository is about three ideas for deciding better:
+# Pooling shrinks a feature map, and so decides what a network forgets. This tour shows two
+# published ways to pool, and a way to explain a classifier that grew out of the second:
 #
 # 1. **Rank pooling** looks past a window's largest value.
-# 2. **α-pooling** slides between a plain average and an average of co-occurrences.
+# 2. **α-pooling** slides between a plain average and an average of which features occur together.
 # 3. **Influence matching** traces a decision to regions of the training images.
 #
 # The first is from Horváth's *Sorted Pooling in Convolutional Networks for One-shot Learning*, and
 # the other two from *Generalized orderless pooling performs implicit salient matching* by Simon et
-# al. As it stands, this notebook runs in under a minute on drawn birds, and downloads only a small
-# pretrained network. The saved outputs are from `profile = "standard"`, which uses real photos and
-# takes a few minutes.
+# al.
+#
+# If you run this notebook, it uses small synthetic images and takes under a minute. The outputs
+# that you see now come from real photos: set `profile = "standard"` for those, and allow a few
+# minutes. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "quick"  # "quick", "standard" or "paper"
 device = None  # None: CUDA if present
 retrain = False  # the tour stores no results, so it always trains
 
-# %%
+# %% tags=["folded"]
+import timm
 import torch
 import torchvision
 from torch import nn
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
 
+from lab.data.huskies import huskies_and_wolves
 from lab.data.tasks import bird_setup
 from lab.runs.study import Study
 from lab.show import style
@@ -53,28 +60,30 @@ windows = torch.tensor([[patch], [spike]])  # (batch, channels, height, width)
 nn.MaxPool2d(3)(windows).flatten()
 
 # %% [markdown]
-# The **k-th max** takes the k-th largest value, so it needs k witnesses.
+# Rank pooling comes in two kinds. The **k-th max** takes the k-th largest value, so it is high only
+# if at least k cells are.
 
 # %%
 KthMaxPool2d(3, k=2)(windows).flatten()
 
 # %% [markdown]
-# **Sorted pooling** learns, for each channel, how to mix the top few. It starts from their mean.
+# **Sorted pooling** learns, for each channel, a weighted mean of the largest few values. By default
+# the weights start equal.
 
 # %%
 SortedPool2d(channels=1, kernel_size=3, ranks=4)(windows).flatten().detach()
 
 # %% [markdown]
-# One call puts it in an existing model. There it starts as nearly max pooling, so a trained model
-# keeps what it knows.
+# One call puts it into an existing model. That call starts with nearly all the weight on the
+# largest value instead, so a trained model keeps what it knows.
 
 # %%
 resnet = replace_max_pools(torchvision.models.resnet18(), torch.rand(1, 3, 64, 64))
 resnet.maxpool
 
 # %% [markdown]
-# Does it help? Sometimes: see [the derivation](01_rank_pooling.ipynb) and
-# [the MNIST experiments](02_mnist.ipynb).
+# Does it help? In our experiments, only with very little data. See [the
+# derivation](01_rank_pooling.ipynb) and [the MNIST experiments](02_mnist.ipynb).
 #
 # ## 2. Keep what occurs together
 #
@@ -87,9 +96,11 @@ maps = torch.tensor([together, apart])  # (batch, channels, locations)
 maps.mean(2)
 
 # %% [markdown]
-# The average cannot tell. **α-pooling** averages a product for each *pair* of channels,
-# $y_a^{\alpha - 1} \, y_b$. At α=1 that is the average again, and at α=2 it is bilinear pooling. α
-# is a parameter, so the network [learns it](05_alpha_pooling.ipynb).
+# The average cannot tell them apart. **α-pooling** averages a product for each *pair* of channels
+# $a$ and $b$: with $y_a$ and $y_b$ for their values at a location, that is $y_a^{\alpha - 1} \,
+# y_b$. At α=1 it is just $y_b$, so we get the average back, once for each $a$. At α=2 it is the
+# plain product, which is called bilinear pooling. α can be set by hand, as here, or
+# [learned](05_alpha_pooling.ipynb).
 
 # %%
 AlphaPool(alpha=2.0, eps=0)(maps).detach()  # red·red, red·round, round·red, round·round
@@ -97,12 +108,16 @@ AlphaPool(alpha=2.0, eps=0)(maps).detach()  # red·red, red·round, round·red, 
 # %% [markdown]
 # ## 3. Ask why
 #
-# Comparing two pooled images [compares each region of one with each of the
-# other](06_salient_matching.ipynb). And a linear classifier's score is a weighted sum of
-# comparisons with its training images. So the score is a sum over pairs of regions, and we can show
-# the largest.
+# Two facts let us take a classifier's score apart.
 #
-# We put α-pooling on a pretrained network, and fit only its last layer.
+# - Training builds the last layer's weights out of the training images' pooled vectors. So a score
+#   is a weighted sum of dot products with those vectors. We call each term that training image's
+#   **influence**.
+# - A pooled vector is a sum over locations. So each dot product is [a sum over pairs of
+#   locations](06_salient_matching.ipynb), one in either image.
+#
+# To see that at work, we put α-pooling on a pretrained network, and fit its last layer to photos of
+# birds.
 
 # %%
 setup = bird_setup(study)
@@ -122,23 +137,57 @@ e.plot(figure=panel, label=label)
 show_figure(study, figure, "alpha_tour", f"{setup.describe()} α=2.", photo=True)
 
 # %% [markdown]
-# This is no approximation. The influences of all training images add up to the network's output.
+# This is no approximation. The influences of all training images, with the last layer's bias, add
+# up to the score, which is the predicted class's logit.
 
 # %%
 total = e.influence.sum() + e.bias
 assert abs(total - e.logits[e.target]) < 1e-5 * e.influence.abs().sum()
-say(f"They and the bias add up to {total:.3f}, and the logit is {e.logits[e.target]:.3f}.")
+say(f"The influences and the bias add up to {total:.3f}. The logit is {e.logits[e.target]:.3f}.")
 
 # %% [markdown]
-# The paper's own formula adds up only if the last layer sits directly on the pool. Here, as in its
-# own experiments, a square root and L2 lie between them. [The influence
-# notebook](07_influence.ipynb) derives terms that add up there too, and the reasons.
+# The paper's formula for the pairs of regions adds up to the score under one condition: the last
+# layer must sit directly on the pool. This network, like those of the paper's experiments, takes a
+# square root and normalises in between. We use an extended formula that is exact in that case too.
+# [The influence notebook](07_influence.ipynb) derives both.
 #
-# None of this needs α-pooling. `Explainer.fit(model, train_set)` takes [a model of your
-# own](16_your_model.ipynb) as it is.
+# ## 4. Ask your own model
+#
+# None of this needs α-pooling. Here is an ordinary ResNet, whose last layer we train in plain
+# PyTorch to tell huskies from wolves. In its training photos, every wolf stands on snow.
+
+# %%
+folders, transform = huskies_and_wolves(profile), timm.data.create_transform(224)
+photos = ImageFolder(folders.train, transform)
+model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(photos.classes))
+model.eval().requires_grad_(False)
+
+optimiser = torch.optim.Adam(model.fc.requires_grad_().parameters(), 0.01)
+for _ in range(study.pick(quick=1, standard=5, paper=5)):
+    for images, labels in DataLoader(photos, batch_size=16, shuffle=True):
+        nn.functional.cross_entropy(model(images), labels).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+# %% [markdown]
+# `Explainer.fit` takes the model as it is. We show it a husky on snow, and ask what speaks for
+# *wolf*.
+
+# %%
+husky_on_snow, _ = ImageFolder(folders.swapped).samples[0]
+why_wolf = Explainer.fit(model, photos, progress=False).explain(husky_on_snow, target=1)
+own_figure, (own_panel,) = style.explanations(1)
+why_wolf.plot(figure=own_panel, label=0)
+about = f"{folders.credit}. A ResNet-18 with a trained last layer. The first husky on snow."
+show_figure(study, own_figure, "tour_own_model", about, photo=True)
+
+# %% [markdown]
+# What speaks for wolf is the snow, and the training regions that it resembles are the snow around
+# the wolves. [The notebook on your own model](16_your_model.ipynb) shows how this works for other
+# networks.
 #
 # ## To try
 #
-# - End a cell with `explainer.explain(image, against=True)`, or with `versus=0`. An explanation
-#   draws itself.
-# - Pass `alpha=None` to `from_timm`, for an ordinary average. It can be explained too.
+# - See what *lowers* a score, with `explainer.explain(image, against=True)`. In a notebook, an
+#   explanation draws itself.
+# - Ask why the predicted class beat class 0, with `explainer.explain(image, versus=0)`.

@@ -14,11 +14,14 @@
 # Pooling in Convolutional Networks for One-shot Learning*, derives their gradients, and measures
 # the premise behind them: that real features fire in patches, and noise fires alone.
 #
-# In short, every pool here is one thing, a weighted sum of a sorted window. Its gradient is those
-# same weights, handed back to the cells that they came from.
+# In short: each of these pools is a weighted sum of a window's sorted values, and its gradient
+# hands those weights back to the cells that the values came from. The premise holds up poorly. In a
+# small MNIST network, responses do come in patches in the first two layers, but they did so before
+# training. In the third layer, which the paper shows, they are hardly more clustered than chance.
 #
 # It runs in under a minute with the stored results, and needs no data. Training its small networks
-# again takes a few minutes more.
+# again takes a few minutes more. [How to read these notebooks](../docs/notebooks.md) explains the
+# set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -26,11 +29,12 @@ device = None  # None: CUDA if present
 retrain = False
 seeds = None  # None: the profile's number
 
-# %%
+# %% tags=["folded"]
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from matplotlib.patches import Rectangle
@@ -43,8 +47,8 @@ from lab.runs.sweep import sweep
 from lab.runs.training import Job, Row, error_percent, train
 from lab.show import style
 from lab.show.claims import Claims, Setting
-from lab.show.display import say, show_figure
-from lab.show.stats import direction, estimate
+from lab.show.display import say, show_figure, show_table
+from lab.show.stats import estimate
 from orderless import KthMaxPool2d, SortedPool2d
 from orderless.functional import kth_max_pool1d, kth_max_pool2d, sorted_pool1d, sorted_pool2d
 
@@ -82,8 +86,8 @@ assert F.max_pool2d(one_image, 3) == window.max() == 9
 #
 # $$P_k = x_{(k)} \tag{3}$$
 #
-# This reaches a level $t$ exactly when at least $k$ cells of the window do. So it asks for $k$
-# witnesses, and a lone spike cannot pass for $k \ge 2$.
+# The result is high only if at least $k$ cells of the window are high. So for $k \ge 2$, a lone
+# spike does not get through.
 
 
 # %%
@@ -174,7 +178,7 @@ by_cell.squeeze()
 # Where windows overlap, a cell adds up what each sends it. Below, every output of a 3×3 stride-2
 # pool sends back a gradient of 1. The total is the same for all four pools, but not its reach.
 
-# %%
+# %% tags=["folded"]
 bumps = F.avg_pool2d(torch.randn(1, 1, 15, 15), 3, stride=1).requires_grad_()
 flows = {
     name: torch.autograd.grad(each(bumps).sum(), bumps)[0].squeeze()
@@ -200,8 +204,8 @@ show_figure(study, flow_figure, "sorted_gradient_flow", "Smoothed noise. White c
 # %% [markdown]
 # ## The family
 #
-# Max pooling is the first member of both families, in values and in gradients. We check on ReLU
-# output, which is full of ties, and with padding.
+# Max pooling is the k-th max with $k = 1$, and sorted pooling with $K = 1$, in values and in
+# gradients. We check on ReLU output, which is full of ties, and with padding.
 
 # %%
 tied = torch.randn(2, 3, 9, 9, dtype=torch.float64).sub(0.8).relu().requires_grad_()
@@ -247,9 +251,10 @@ equal = torch.ones(1, 4, requires_grad=True)
 assert torch.autograd.grad(kth_max_pool1d(equal, 4, k=2), equal)[0].tolist() == [[0, 1, 0, 0]]
 
 # %% [markdown]
-# **Padding** is absent, not zero. A window with too few real values repeats its smallest, which
-# collects the gradients of those ranks. So a constant image stays constant up to its corners. A
-# window with no real value, which takes both dilation and padding, gives $-\infty$.
+# **Padded cells** are ignored; they do not count as zeros. If fewer than $K$ cells of a window lie
+# inside the image, the smallest of them fills the remaining ranks, and gets their gradients too. So
+# a constant image stays constant up to its corners. A window that lies wholly in the padding, which
+# takes dilation, gives $-\infty$.
 
 # %%
 constant = torch.full((1, 4, 4), -2.0)
@@ -360,13 +365,13 @@ seed_count = study.knob("seeds", quick=2, standard=5, paper=10)
 runs = sweep(study, "consistency", map(Run, range(seed_count)), network, fit)
 
 # %% [markdown]
-# ### Fig. 1
+# ### An illustration, after the paper's Fig. 1
 #
-# First the illustration. We take the first run's first seven, and draw a corner and a dot on it.
-# Each of the three features gets a filter made for it. Around the filter's strongest response, we
-# sort the nine values of a window.
+# We take a test digit, and draw a corner and a dot beside it. For its diagonal edge, the corner and
+# the dot, we make a filter by hand. Then we sort the nine responses around each filter's strongest
+# one.
 
-# %%
+# %% tags=["folded"]
 digit = torch.tensor(runs.digit[0]) / 255
 marked = digit.clone()
 marked[24, 24] = marked[2, 2:4] = marked[3, 2] = 1
@@ -386,29 +391,25 @@ def strongest_window(feature: str) -> tuple[int, int, Tensor]:
     return row, column, ranked / ranked[0]
 
 
-# %%
-layout = [["digit", "ranks", "ranks", "ranks"], ["0", "1", "2", "3"]]
-fig1, unused = style.subplots(size=(9, 5.4))
-unused.remove()
-panel = fig1.subplot_mosaic(layout)
-style.picture(panel["digit"], marked, "Three features", cmap="gray")
+# %% tags=["folded"]
+fig1, (by_place, ranks) = style.subplots(1, 2, size=(9, 3.8), width_ratios=[1, 2])
+style.picture(by_place, marked, "Three features", cmap="gray")
 for feature, colour in zip(DETECTORS, [style.SKY, style.GREEN, style.ORANGE], strict=True):
     row, column, ranked = strongest_window(feature)
     box = Rectangle((column - 1, row - 1), 4, 4, fill=False, edgecolor=colour, linewidth=2)
-    panel["digit"].add_patch(box)
-    panel["ranks"].plot(range(1, 10), ranked, marker="o", color=colour, label=feature)
-panel["ranks"].set(xlabel="rank k", ylabel="k-th max / max", title="Each filter's best window")
-panel["ranks"].legend()
-for number, activation in enumerate(runs.maps[0]):
-    style.picture(panel[str(number)], activation, f"Third layer, map {number + 1}", cmap="magma")
-note = "We drew the corner and the dot. Below: the plain digit's four most active maps, one seed."
+    by_place.add_patch(box)
+    ranks.plot(range(1, 10), ranked, marker="o", color=colour, label=feature)
+ranks.set(xlabel="rank k", ylabel="k-th max / max", title="Each filter's best window")
+ranks.legend()
+note = "We drew the corner and the dot."
 show_figure(study, fig1, "sorted_fig1", f"{DESCRIPTIONS[Run.data]}. {note}")
 
 # %% [markdown]
-# The edge keeps much of its response for several ranks, and the dot loses all of it at once. But we
-# built this example. Now the measurement, on filters that a network learned.
+# The edge keeps much of its response for several ranks, while the tiny corner and the dot lose
+# nearly all of theirs at once. But we built this example. Now the measurement, on filters that a
+# network learned.
 
-# %%
+# %% tags=["folded"]
 scores = {kind: torch.tensor(list(runs[kind])) for kind in ("trained", "untrained", "shuffled")}
 measured, by_layer = style.subplots(1, 3, size=(10, 3.5), sharey=True)
 for depth, axes in enumerate(by_layer):
@@ -425,31 +426,42 @@ show_figure(study, measured, "sorted_consistency", f"{DESCRIPTIONS[Run.data]}. {
 # %% [markdown]
 # ## What held
 #
-# First the premise, layer by layer.
+# The paper's premise is about the third layer, where its figure shows solid patches. Here is the
+# consistency of rank 2 in each layer.
 
 
-# %%
-def finding(depth: int) -> str:
-    trained, untrained, chance = (values[:, depth, 1] for values in scores.values())
-    patches, learned = estimate(trained - chance), estimate(trained - untrained)
-    return (
-        f"- Layer {depth + 1}: {estimate(trained):.2f}. That is {direction(patches)} than for "
-        f"shuffled maps ({patches:+.2f}), and {direction(learned)} than before training "
-        f"({learned:+.2f})."
-    )
-
-
-say(
-    f"The networks reach {estimate(runs.test_error)}% test error. The consistency of rank 2 is:\n\n"
-    + "\n".join(map(finding, range(3)))
-)
+# %% tags=["folded"]
+second = {kind: values[:, :, 1] for kind, values in scores.items()}  # (seed, layer)
+second["trained minus shuffled"] = second["trained"] - second["shuffled"]
+second["trained minus untrained"] = second["trained"] - second["untrained"]
+by_kind = {
+    kind: {depth + 1: f"{estimate(values[:, depth]):.3f}" for depth in range(3)}
+    for kind, values in second.items()
+}
+say(f"The networks reach {estimate(runs.test_error)}% test error.")
+show_table(study, pd.DataFrame(by_kind).rename_axis("layer"))
 
 # %% [markdown]
-# The paper's picture shows solid patches, which would have a consistency near 1. So we read its
-# claim as the whole gap between a shuffled map and 1. For each equation we compare what it says
-# with what the library computes.
+# In the first two layers, responses do cluster. But they do so just as much before training,
+# because neighbouring cells see nearly the same pixels. In the third layer, training lowers the
+# consistency to about that of a shuffled map. So we find no sign that the network learns to fire in
+# patches. Rank pooling may help all the same, which is the question of [the next
+# notebook](02_mnist.ipynb).
+#
+# ## To try
+#
+# - In `evaluate`, pass `torch.rand_like(images)` through the trained network, and set `retrain`.
+#   How much of the consistency is the digits', and how much comes from overlapping receptive
+#   fields?
+# - Train with `KthMaxPool2d(3, 2, k=4)`. Does the network then learn to fire in larger patches?
 
-# %%
+# %% [markdown]
+# ## Appendix: the paper's claims, one by one
+#
+# Solid patches would have a consistency of 100%, so we take that as the paper's claim. The control
+# is the untrained network.
+
+# %% tags=["folded"]
 claims = Claims(study)
 ranked = maps.unfold(2, 3, 2).unfold(3, 3, 2).flatten(-2).sort(descending=True).values
 equal_mix, top_alone = (sorted_pool2d(maps, maps.new_full((3, k), 1 / k), 3, 2) for k in (9, 1))
@@ -464,24 +476,12 @@ third = {kind: 100 * values[:, 2, 1] for kind, values in scores.items()}
 claims.add(
     "Sorted Fig. 1",
     "Third-layer features fire in patches",
-    "rank 2's consistency minus a shuffled map's, × 100",
+    "rank 2's consistency minus a shuffled map's, in percentage points",
     estimate(third["trained"] - third["shuffled"]),
     "higher",
-    Setting(f"MNIST, the text's net, {seed_count} seeds", papers_own=True),
+    Setting(f"MNIST, the paper's network, {seed_count} seeds", papers_own=True),
     "sorted_consistency.png",
     claimed=float(100 - third["shuffled"].mean()),
     control=float((third["untrained"] - third["shuffled"]).mean()),
 )
 claims.show()
-
-# %% [markdown]
-# The baseline here is the untrained network. Where features are patchy, the second value of a
-# window says nearly what the first does. Whether rank pooling helps is the question of
-# [the next notebook](02_mnist.ipynb).
-#
-# ## To try
-#
-# - In `evaluate`, pass `torch.rand_like(images)` through the trained network, and set `retrain`.
-#   How much of the consistency is the digits', and how much comes from overlapping receptive
-#   fields?
-# - Train with `KthMaxPool2d(3, 2, k=4)`. Does a network that needs four witnesses grow wider ones?

@@ -9,17 +9,19 @@
 # %% [markdown]
 # # Does rank pooling help on MNIST?
 #
-# Horváth reports that a small network learns digits faster if each pool passes on its second, third
-# or fourth largest value, and faster still with a learned mix of the four. We repeat his Fig. 2,
-# Table 1 and the MNIST rows of Table 2, then ask what the paper leaves open.
+# Max pooling passes on the largest value of each window. [Rank pooling](01_rank_pooling.ipynb)
+# passes on the k-th largest, which is the **k-th max**, or a learned weighted mean of the four
+# largest, which is **sorted pooling**. In *Sorted Pooling in Convolutional Networks for One-shot
+# Learning*, Horváth reports that a small network learns digits faster with the k-th max, and faster
+# still with sorted pooling. We repeat his MNIST experiments; figure and table numbers are his.
 #
-# In short: not once the baseline is the paper's. In the network that it describes, the k-th max
-# learns no faster than max pooling, and clearly slower at k=4. Sorted pooling may lead early, but
-# ends level with max pooling: from either start, in either network, and whether or not its weights
-# move. It does help with ten images per class.
+# In short: we see neither gain, once our max-pooling network is as accurate as his. The k-th max
+# learns no faster, and at k=4 clearly slower. Sorted pooling may lead early, but ends level with
+# max pooling in every variant that we try. It does help when there are only ten training images of
+# each digit.
 #
-# With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
-# long it took to train.
+# With the stored results this notebook redraws in seconds, and needs no data. [How to read these
+# notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -29,7 +31,7 @@ executor = "in-process"  # or "local" or "slurm", through submitit
 threads = 1  # per run
 seeds = None  # None: the profile's number, which differs between experiments
 
-# %%
+# %% tags=["folded"]
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -60,7 +62,7 @@ study = Study("02_mnist", profile, device, retrain, executor, threads, seeds=see
 # $10^{-4}$ with batches of 4, and evaluates every 100. So we read an **epoch as 100 steps of 4
 # images**. [The last experiment](#Ten-true-epochs) uses whole passes.
 #
-# A `Run` holds everything that a result depends on. Results are stored under it.
+# These settings go into a `Run`, which describes one training run.
 
 
 # %%
@@ -85,7 +87,8 @@ class Run:
 # not where. We pad the convolutions and not the pools, so that every window has nine real values,
 # and drop half of the 256 features before the last layer. None of this is tuned.
 #
-# The paper offers two starts for the sorted pool's weights, uniform and exponential.
+# Sorted pooling has a weight for each of the four ranks. The paper offers two ways to start them:
+# *uniform*, where all are equal, and *exponential*, where they fall with the rank.
 
 
 # %%
@@ -107,7 +110,7 @@ def text_network(method: str) -> nn.Sequential:
         layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after)]
         pooling = pool(method, after, stride=2)
         if method == "max" or method.startswith("k="):
-            # SELU keeps order, so this is the same function, for a quarter of the SELUs.
+            # SELU keeps order, so pooling first gives the same result with less work.
             layers += [pooling, nn.SELU()]
         else:
             layers += [nn.SELU(), pooling]
@@ -148,8 +151,8 @@ network(Run("sorted", variant="public"))
 # error is measured like test error, on up to 1,000 images that the run has just trained on.
 #
 # Adam moves a parameter by at most about its rate in a step. In 1,000 steps at the network's rate,
-# the rank weights can therefore hardly leave their start. A method that is called *fast* gives them
-# a rate of their own.
+# the rank weights can therefore hardly leave their start. So we add variants, marked *fast*, that
+# give them a higher learning rate.
 
 # %%
 FAST_RATE = 0.03
@@ -225,9 +228,9 @@ def experiment(name: str, recipes: list[Run], methods: Iterable[str], seeds: int
 # %% [markdown]
 # ## A baseline like the paper's
 #
-# A comparison tests the paper only where the baseline is the paper's. Its values are below; k=1 is
-# max pooling. It gives that network's error after ten epochs as 6.1% in Table 1 and as 8.1% in
-# Table 2.
+# A gain over a weak baseline would say little, so our max-pooling network should make about as many
+# errors as the paper's. Here are the paper's test errors in percent, after 1, 3 and 10 epochs. Its
+# two tables disagree about max pooling after ten: 6.1% and 8.1%.
 
 # %%
 PAPER_TABLE_1 = pd.DataFrame(
@@ -242,11 +245,12 @@ PAPER_TABLE_1 = pd.DataFrame(
 PAPER_TABLE_2 = pd.DataFrame({"max": [30.2, 12.4, 8.1], "sorted": [22.5, 8.1, 5.8]}, [1, 3, 10])
 
 # %% [markdown]
-# The rate decides how fast the error falls, and the paper does not give it. So each network gets
-# the rate at which max pooling comes closest to Table 1's three errors, by their mean ratio. We
-# hold 10,000 training digits out for this. The choice sees no test digit and no other pooling.
+# The learning rate decides how fast the error falls, and the paper does not give it. We try several
+# on 10,000 held-out training digits, with max pooling alone. For each network we keep the rate
+# whose three errors come closest to Table 1's. The last column is the factor by which they differ
+# on average, so 1 would be a perfect match.
 
-# %%
+# %% tags=["folded"]
 NETWORKS = {"text": "the text's network", "public": "the public code's network"}
 GRID = [1e-3, 5e-4, 3e-4, 2e-4, 1e-4, 5e-5]
 RATES = study.pick(quick=GRID[:2], standard=GRID, paper=GRID)
@@ -264,9 +268,9 @@ for variant, name in NETWORKS.items():
     say(f"For {name} the rate is {RATE[variant]:g}{at_an_end}.")
 
 # %% [markdown]
-# **The rule of the verdict** was fixed before these runs. The paper's claims are judged on the
-# network that its text describes, from the uniform start, with one rate for all weights. The public
-# code's network and the other sorted pools show how far that verdict carries.
+# Before these runs we fixed which of them would decide the verdict: the network of the paper's
+# text, with the uniform start and one learning rate for all weights. The other variants show how
+# far that verdict carries. First, the baselines on the test digits:
 
 # %%
 METHODS = ["max", "k=2", "k=3", "k=4", "sorted"]
@@ -280,7 +284,7 @@ public = experiment("public", [published], METHODS + SORTED[1:], public_seeds)
 RESULTS = {"text": text, "public": public}
 
 
-# %%
+# %% tags=["folded"]
 def max_error(runs: pd.DataFrame, epoch: int = 10) -> Estimate:
     return estimate(runs[(runs.method == "max") & (runs.epoch == epoch)].test_error)
 
@@ -293,10 +297,12 @@ by_epoch = pd.DataFrame(baselines).assign(**{"the paper's Table 1": PAPER_TABLE_
 show_table(study, by_epoch.rename_axis(index="epoch", columns="max pooling's test error (%)"))
 
 # %% [markdown]
-# ## Fig. 2: the k-th max, for k from 1 to 4
+# ## The k-th max, for k from 1 to 4 (Fig. 2)
+#
+# The paper's diamonds have a larger k ahead in the early epochs. Our curves have it behind.
 
 
-# %%
+# %% tags=["folded"]
 def footer(seeds: int | str, recipe: str) -> str:
     return f"{DESCRIPTIONS[Run.data]}. {recipe} Means and 95% intervals over {seeds} seeds."
 
@@ -313,21 +319,18 @@ STEPS = f"{Run.steps_per_epoch} Adam steps of {Run.batch_size} images"
 SHORT_EPOCHS = f"The text's network. An epoch is {STEPS}."
 GAP_LABEL = "test error minus max pooling's (points)"
 
-# %%
+# %% tags=["folded"]
 fig2, (errors, gaps) = style.subplots(1, 2, size=(10, 4.2))
 kth = text[~text.method.isin(SORTED)]
 style.curves(errors, kth, "epoch", "test_error", marker=".")
-style.curves(errors, kth, "epoch", "train_error", linestyle="--", linewidth=1, label=None)
 for method, values in PAPER_TABLE_1.items():
     errors.plot(values, color=style.colour(method), **style.PAPER_MARK)
-errors.plot([], [], "--", color=style.GREY, label="training error")
 errors.plot([], [], color=style.GREY, label="the paper's test error", **style.PAPER_MARK)
-errors.set(xlabel="epoch", ylabel="error (%)", ylim=(0, None), title="Error over training")
+errors.set(xlabel="epoch", ylabel="test error (%)", ylim=(0, None), title="Error over training")
 errors.legend()
 style.curves(gaps, gap(kth), "epoch", "gap", marker=".")
 gaps.axhline(0, color=style.INK)
 gaps.set(xlabel="epoch", ylabel=GAP_LABEL, title="Paired by seed: below zero beats max pooling")
-gaps.legend(ncols=2, loc="lower right")
 show_figure(study, fig2, "sorted_fig2", footer(main_seeds, SHORT_EPOCHS))
 
 # %% [markdown]
@@ -337,7 +340,7 @@ show_figure(study, fig2, "sorted_fig2", footer(main_seeds, SHORT_EPOCHS))
 # The test digits are the same in every run, so the intervals cover training noise alone.
 
 
-# %%
+# %% tags=["folded"]
 def error_table(runs: pd.DataFrame, paper: pd.DataFrame | None = None) -> pd.DataFrame:
     rows = {}
     for method in runs.method.unique() if paper is None else paper.columns:
@@ -357,11 +360,11 @@ def error_table(runs: pd.DataFrame, paper: pd.DataFrame | None = None) -> pd.Dat
 
 show_table(study, error_table(text, PAPER_TABLE_1), "sorted_table1")
 
-# %%
+# %% tags=["folded"]
 show_table(study, error_table(text, PAPER_TABLE_2), "sorted_table2_mnist")
 
 
-# %%
+# %% tags=["folded"]
 def against_max(runs: pd.DataFrame, method: str, epoch: int) -> str:
     difference = paired(runs[runs.epoch == epoch], "test_error", method, "max")
     return f"{direction(difference)} than max pooling's ({difference:+.2f} points)"
@@ -374,20 +377,20 @@ say(
 )
 
 # %% [markdown]
-# ## Does it hang on the network, the start or the rate?
+# ## Do other variants of sorted pooling do better?
 #
-# Here are all four sorted pools in both networks, each against max pooling with the same seed.
+# We try both starts, each with the usual and the fast rate, in both networks. Each run is compared
+# with max pooling on the same seed.
 
-# %%
-variants_figure, panels = style.subplots(1, 2, size=(10, 4.2), sharey=True)
-claimed_gaps = PAPER_TABLE_2["sorted"] - PAPER_TABLE_2["max"]
+# %% tags=["folded"]
+variants_figure, panels = style.subplots(1, 2, size=(10, 3.4), sharex=True, sharey=True)
+claimed_gap = PAPER_TABLE_2.loc[10, "sorted"] - PAPER_TABLE_2.loc[10, "max"]
 for axes, (variant, runs) in zip(panels, RESULTS.items(), strict=True):
-    style.curves(axes, gap(runs[runs.method.isin(["max", *SORTED])]), "epoch", "gap", marker=".")
-    axes.plot(claimed_gaps, color=style.INK, label="the paper", **style.PAPER_MARK)
-    axes.axhline(0, color=style.INK)
-    axes.set(xlabel="epoch", title=NETWORKS[variant].capitalize())
-panels[0].set_ylabel(GAP_LABEL)
-panels[1].legend(loc="lower right")
+    points = {each: paired(runs[runs.epoch == 10], "test_error", each, "max") for each in SORTED}
+    style.dots(axes, points, GAP_LABEL, f"{NETWORKS[variant].capitalize()}, after ten epochs")
+    axes.axvline(claimed_gap, color=style.INK, linestyle="--", label="the paper's gain")
+    axes.axvline(0, color=style.INK, label="max pooling")
+variants_figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
 about = footer(f"{main_seeds} (left) and {public_seeds} (right)", f"An epoch is {STEPS}.")
 show_figure(study, variants_figure, "sorted_mnist_variants", about)
 
@@ -395,7 +398,7 @@ show_figure(study, variants_figure, "sorted_mnist_variants", about)
 # The table gives every method's final difference, and how much of a channel's weight has gone to
 # other ranks since the start.
 
-# %%
+# %% tags=["folded"]
 at_the_end = {}
 for variant, runs in RESULTS.items():
     last = runs[runs.epoch == 10]
@@ -411,8 +414,9 @@ show_table(study, endings, "sorted_mnist_variants")
 # %% [markdown]
 # ## Deeper ranks, and the plain average
 #
-# The paper says that accuracy falls below 40% for any k above 4. And sorted pooling begins as the
-# mean of the top four values, so it should be measured against the mean of all nine.
+# The paper says that accuracy falls below 40% for any k above 4, so we try every k up to 9. We also
+# train with average pooling: sorted pooling starts as the mean of the top four values, and the mean
+# of all nine is its natural rival.
 
 # %%
 DEEP = [f"k={k}" for k in range(5, 10)]
@@ -422,7 +426,7 @@ others = experiment("others", [once], [*DEEP, "average"], rank_seeds)
 every = pd.concat([text[text.seed < rank_seeds], others]).query("epoch == 10")
 final = {method: estimate(rows.test_error) for method, rows in every.groupby("method")}
 
-# %%
+# %% tags=["folded"]
 ranks_figure, by_rank = style.subplots(size=(7.5, 4))
 for method in [*METHODS[:4], *DEEP]:
     point = final[method]
@@ -433,12 +437,12 @@ by_rank.set(xlabel="pooling", ylabel="test error after 10 epochs (%)", ylim=(0, 
 by_rank.legend(loc="upper left")
 show_figure(study, ranks_figure, "sorted_mnist_ranks", footer(rank_seeds, SHORT_EPOCHS))
 
-# %%
+# %% tags=["folded"]
 mean_of_four = paired(every, "test_error", "sorted", "average")
 say(
-    f"The error is {final['k=4']}% at k=4, {final['k=5']}% at k=5 and {final['k=9']}% at k=9, the "
-    f"minimum. Sorted pooling's is {direction(mean_of_four)} than average pooling's "
-    f"({mean_of_four:+.2f} points)."
+    f"The error is {final['k=4']}% at k=4, {final['k=5']}% at k=5 and {final['k=9']}% at k=9, "
+    f"a window's smallest value. Sorted pooling's error is {direction(mean_of_four)} "
+    f"than average pooling's ({mean_of_four:+.2f} points)."
 )
 
 # %% [markdown]
@@ -455,23 +459,19 @@ sizes = study.pick(quick=[10, 100], standard=[10, 100, 1000], paper=[10, 100, 10
 scarce = Run(batch_size=16, lr=1e-3, evaluate_at=(10,))
 little = experiment("little", [replace(scarce, per_class=n) for n in sizes], METHODS, side_seeds)
 
-# %%
-little_figure, (little_errors, little_gaps) = style.subplots(1, 2, size=(10, 4))
-style.curves(little_errors, little, "per_class", "test_error", marker=".")
-style.curves(little_errors, little, "per_class", "train_error", linestyle="--", label=None)
-little_errors.plot([], [], "--", color=style.GREY, label="training error")
-little_errors.set(ylabel="error (%)", title="Test and training error")
-little_errors.legend()
+# %% tags=["folded"]
+little_figure, little_gaps = style.subplots(size=(7.5, 4.2))
 style.curves(little_gaps, gap(little), "per_class", "gap", marker=".")
 little_gaps.axhline(0, color=style.INK)
 little_gaps.set(ylabel=GAP_LABEL, title="Paired by seed: below zero beats max pooling")
-for axes in (little_errors, little_gaps):
-    axes.set(xscale="log", xlabel="training images per class")
-    axes.set_xticks(sizes, sizes)
-little_recipe = f"{10 * scarce.steps_per_epoch:,} Adam steps of {scarce.batch_size} images."
+little_gaps.set(xscale="log", xlabel="training images per class")
+little_gaps.set_xticks(sizes, sizes)
+little_gaps.legend()
+little_steps = f"{10 * scarce.steps_per_epoch:,} Adam steps of {scarce.batch_size} images"
+little_recipe = f"Each run takes {little_steps}, on a subset of the training digits."
 show_figure(study, little_figure, "sorted_mnist_little_data", footer(side_seeds, little_recipe))
 
-# %%
+# %% tags=["folded"]
 fewest = little[little.per_class == sizes[0]]
 say(
     f"With {sizes[0]} images per class, max pooling's error is "
@@ -504,16 +504,32 @@ say(
     f"The paper's Table 1 has {', '.join(stated)}, on a baseline with far more errors."
 )
 
-# %% [markdown]
-# The `paper` profile gives every experiment the paper's 50 seeds.
-
-# %%
+# %% tags=["folded"]
 show_paper_runs(study, "true_epochs", error_table)
 
 # %% [markdown]
 # ## What held
+#
+# With a baseline as accurate as the paper's, we do not find its gains. The k-th max is level with
+# max pooling or behind it, and sorted pooling ends level. Deeper ranks do not break the network
+# either. What does hold is the paper's argument about overfitting: with ten images of each digit,
+# sorted pooling makes fewer errors.
 
-# %%
+# %% [markdown]
+# ## To try
+#
+# - In `text_network`, put the k-th max in the first pool only. The last pool sees a 6×6 map, where
+#   few features are wide enough to fill four cells of a window.
+# - Take the dropout out of `text_network`. The paper does not say where it stood, or how strong it
+#   was.
+
+# %% [markdown]
+# ## Appendix: the paper's claims, one by one
+#
+# Where the paper says "only slightly" or "does not change", we allow two points. Its Fig. 4 is
+# drawn in [the CIFAR-10 notebook](03_cifar.ipynb).
+
+# %% tags=["folded"]
 claims, GAP = Claims(study), "error minus max pooling's, in points"
 
 
@@ -544,7 +560,7 @@ def judge(name: str, runs: pd.DataFrame, figure: str, method: str, epoch: int) -
     claims.add(item, says, GAP, found, "lower", where, figure, **test)
 
 
-# %%
+# %% tags=["folded"]
 for method in METHODS[1:]:
     figure = "sorted_fig4.png" if method == "sorted" else "sorted_fig2.png"
     for epoch in (1, 3, 10):
@@ -571,11 +587,3 @@ for method in ("k=2", "sorted"):
     says, found = f"With little data, {method} beats max", difference(fewest, method, 10)
     claims.add("Sorted, conclusion", says, GAP, found, "lower", few, "sorted_mnist_little_data.png")
 claims.show()
-
-# %% [markdown]
-# ## To try
-#
-# - In `text_network`, put the k-th max in the first pool only. The last pool sees a 6×6 map, where
-#   few features are wide enough to fill four cells of a window.
-# - Take the dropout out of `text_network`. The paper does not say where it stood, or how strong it
-#   was.

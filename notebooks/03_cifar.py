@@ -9,17 +9,19 @@
 # %% [markdown]
 # # Does sorted pooling help a VGG-16 on CIFAR-10?
 #
-# Horváth swaps the five max pools of a VGG-16 for sorted pooling, and reports less error throughout
-# training, with weights that fall with rank but never collapse to the max. We repeat his Figs 3 and
-# 4 and the CIFAR-10 rows of Table 2 on a narrower network. Then we ask whether *learning* the
-# weights has anything to do with the result.
+# [Sorted pooling](01_rank_pooling.ipynb) replaces a window's maximum by a weighted mean of its four
+# largest values, and learns the four weights. In *Sorted Pooling in Convolutional Networks for
+# One-shot Learning*, Horváth puts it into a VGG-16, and reports fewer errors throughout training.
+# He also finds that the largest value gets the most weight, but never all of it. We repeat that
+# experiment on a narrower network; figure and table numbers are his. Then we ask whether *learning*
+# the weights matters.
 #
-# In short: not at this scale. Max and sorted pooling end level, with an interval that rules out a
-# gain of the paper's size. The weights do fall with rank, but hardly move, and freezing them or
-# taking the plain average does as well.
+# In short: in our smaller network, sorted pooling does not help. It ends level with max pooling,
+# and the interval rules out a gain of the paper's size. Its weights hardly move. In single runs,
+# fixed weights and plain average pooling do as well.
 #
-# With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
-# long it took to train.
+# With the stored results this notebook redraws in seconds, and needs no data. [How to read these
+# notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -30,7 +32,7 @@ threads = 1  # per run
 seeds = None  # None: the profile's number
 width = None  # filters in the first block; VGG-16 has 64. None: the profile's number
 
-# %%
+# %% tags=["folded"]
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -63,8 +65,8 @@ study = Study("03_cifar", profile, device, retrain, executor, threads, seeds=see
 # does not state. Our `paper` profile assumes 224 pixels. `standard` keeps the 32 pixels and a
 # quarter of the filters, and so is **not the paper's experiment**, but a smaller one of its kind.
 #
-# The pools are padded, so that each halves the map exactly. Padding counts as absent in all three
-# kinds. We add batch norm, without which a VGG barely trains in ten epochs.
+# The pools are padded, so that each halves the map exactly. Every pool ignores the padded cells. We
+# add batch norm, without which a VGG barely trains in ten epochs.
 
 
 # %%
@@ -119,8 +121,9 @@ network(Run("sorted"))[:8]  # the first block
 # rate that rises for two epochs and then falls to zero, mirrored and shifted images, and ten whole
 # passes.
 #
-# Weight decay would pull the rank logits towards zero, and so the weights towards uniform, which is
-# the very thing that Fig. 3 measures. `param_groups` spares them.
+# A pool's weights are the softmax of its parameters, the rank logits. Weight decay would pull those
+# towards zero, and so keep the weights equal. We want to see where they go by themselves, so
+# `param_groups` exempts the rank logits from decay.
 
 
 # %%
@@ -192,35 +195,37 @@ count = study.knob("seeds", quick=2, standard=3, paper=10)
 runs = [Run(method, seed) for seed in range(count) for method in ("max", "sorted")]
 main = sweep(study, "main", runs, network, fit)
 trained = main[main.epoch > 0]
-FOOTER = (
+NETWORK = (
     f"{DESCRIPTIONS[Run.data]}. VGG-16 with batch norm at {Run.width}/64 of its width, "
-    f"{Run.side} pixels. Means and 95% intervals over {count} seeds."
+    f"{Run.side} pixels."
 )
+FOOTER = f"{NETWORK} Means and 95% intervals over {count} seeds."
 
 # %% [markdown]
 # ## Fig. 3: what the pools learn
 #
 # Every weight starts at a quarter. The paper averages over all channels of the network, and so do
-# we on the left. That hides which pool does the learning, so the right shows each.
+# we on the left. That hides which pool does the learning, so the right shows each. Mind the scale:
+# max pooling would give rank 1 a weight of 1.
 
-# %%
+# %% tags=["folded"]
 learned = main[(main.method == "sorted") & ~main.diverged].groupby("epoch").weights
 per_pool = {epoch: np.array(list(each)) for epoch, each in learned}  # (seed, pool, rank)
 pool_sizes = [len(each.logits) for each in network(Run("sorted")) if isinstance(each, SortedPool2d)]
 overall = {epoch: np.average(w, axis=1, weights=pool_sizes) for epoch, w in per_pool.items()}
 
-fig3, (over_time, by_pool) = style.subplots(1, 2, size=(10, 4))
+fig3, (over_time, by_pool) = style.subplots(1, 2, size=(10, 4), sharey=True)
 for rank, name in enumerate(["max", "k=2", "k=3", "k=4"]):
     line = {"color": style.colour(name), "label": f"rank {rank + 1}", "marker": "."}
     style.band(over_time, list(overall), [estimate(w[:, rank]) for w in overall.values()], **line)
     style.band(by_pool, range(1, 6), [*map(estimate, per_pool[Run.epochs][..., rank].T)], **line)
 over_time.set(xlabel="epoch", ylabel="mean weight", title="All channels, over training")
-by_pool.set(xlabel="pool, from the input", ylabel="mean weight", xticks=range(1, 6))
+by_pool.set(xlabel="pool, from the input", xticks=range(1, 6))
 by_pool.set_title("Each pool, at the end")
 over_time.legend()
 show_figure(study, fig3, "sorted_fig3", FOOTER)
 
-# %%
+# %% tags=["folded"]
 final_weights, first_pool = overall[Run.epochs], per_pool[Run.epochs][:, 0]
 say(
     f"The mean weights end at {', '.join(f'{w:.3f}' for w in final_weights.mean(0))}. "
@@ -231,11 +236,11 @@ say(
 # %% [markdown]
 # ## Fig. 4 and Table 2: error over training
 #
-# The paper's caption says "accuracy" where it means error. The MNIST panel draws the committed
-# results of [the MNIST notebook](02_mnist.ipynb), for the network that the paper describes.
-# Its epochs are much shorter.
+# The paper's Fig. 4 shows test error on two data sets, with sorted pooling ahead on both; the
+# diamonds are its values. Our CIFAR-10 runs are on the right. The left repeats the runs of [the
+# MNIST notebook](02_mnist.ipynb), whose epochs are much shorter. On neither do our two curves part.
 
-# %%
+# %% tags=["folded"]
 PAPER = pd.DataFrame({"max": [67.3, 28.4, 18.5], "sorted": [49.2, 20.8, 14.8]}, [1, 3, 10])
 PAPER_MNIST = pd.DataFrame({"max": [30.2, 12.4, 8.1], "sorted": [22.5, 8.1, 5.8]}, [1, 3, 10])
 digits = committed_runs("02_mnist", "main").query("method in ['max', 'sorted']")
@@ -250,12 +255,12 @@ for axes, (title, ours, theirs) in zip(
     axes.plot([], [], color=style.GREY, label="the paper", **style.PAPER_MARK)
     axes.set(xlabel="epoch", ylabel="test error (%)", ylim=(0, None), title=title)
     axes.legend()
-left = f"{mnist.DESCRIPTIONS['mnist']}; the text's network; epochs of 400 images"
+left = f"{mnist.DESCRIPTIONS['mnist']}; the paper's network; epochs of 400 images"
 left += f"; {digits.seed.nunique()} seeds"
 show_figure(study, fig4, "sorted_fig4", f"Left: {left}. Right: {FOOTER}")
 
 
-# %%
+# %% tags=["folded"]
 def gain(results: pd.DataFrame, epoch: int, method: str = "sorted", over: str = "max") -> Estimate:
     return paired(results[results.epoch == epoch], "test_error", method, over)
 
@@ -271,9 +276,9 @@ def table_2(results: pd.DataFrame) -> pd.DataFrame:
 show_table(study, table_2(trained), "sorted_table2_cifar")
 
 # %% [markdown]
-# The early rows are noisy for a reason: the rate is near its peak there, and the test error jumps
-# by many points from one epoch to the next. A comparison is only fair if the baseline is trained
-# well, so we require 80% of it.
+# The early rows are noisy, because the learning rate is near its peak there. Only the last row is
+# precise. A comparison is fair only if the baseline is well trained, so we check that max pooling
+# reaches an accuracy of at least 80%.
 
 # %%
 ends = trained[trained.epoch == Run.epochs]
@@ -295,18 +300,15 @@ controls = sweep(study, "controls", control_runs, network, fit)
 every = pd.concat([trained, controls[controls.epoch > 0]])
 last = every[every.epoch == Run.epochs]
 
-# %%
-controls_figure, (loss_curves, finals) = style.subplots(1, 2, size=(10, 4))
-style.curves(loss_curves, every, "epoch", "loss")
-loss_curves.set(xlabel="epoch", ylabel="training loss (nats)", title="Training loss")
-loss_curves.legend()
+# %% tags=["folded"]
+controls_figure, finals = style.subplots(size=(7.5, 3.8))
 for method, rows in last.groupby("method", sort=False):
     for seed, error in zip(rows.seed, rows.test_error, strict=True):
         colour = style.colour(method)
         finals.plot([method], [error], "o", color=colour, mfc=colour if seed == 0 else "white")
 finals.margins(0.15)
 finals.set(xlabel="pooling", ylabel="final test error (%)", title="Each run; seed 0 is filled")
-show_figure(study, controls_figure, "sorted_cifar_controls", f"{FOOTER} Controls have fewer.")
+show_figure(study, controls_figure, "sorted_cifar_controls", NETWORK)
 frozen, average = (gain(every, Run.epochs, m, "sorted") for m in ("sorted, frozen", "average"))
 say(
     f"Freezing the weights changes the final error by {frozen:+.2f} points, and average pooling by "
@@ -314,20 +316,31 @@ say(
     f"{np.ptp(ends[ends.method == 'sorted'].test_error):.2f} points."
 )
 
-# %% [markdown]
-# The `paper` profile trains the full network on enlarged images, which needs a GPU.
-
-# %%
+# %% tags=["folded"]
 show_paper_runs(study, "main", table_2)
 
 # %% [markdown]
 # ## What held
 #
-# The paper's Fig. 3 gives no numbers, but presents the weights as clearly apart. We read that as at
-# least 10 points between the first and the last. Weights that never collapse are no finding if they
-# never move, so there the baseline is their start.
+# At a quarter of VGG-16's width, the choice of pool makes no difference that we can measure. The
+# largest value does gain weight, as the paper says, but only about one percentage point. We have
+# not trained the paper's full network on enlarged images, so this does not refute its result.
 
-# %%
+# %% [markdown]
+# ## To try
+#
+# - Give the rank logits a hundred times the rate in `sgd`, and add a field to `Run` that says so.
+#   Do the weights then head for the max?
+# - On a GPU, pass `-p width 64 -p seeds 10` to papermill for the full-width network.
+
+# %% [markdown]
+# ## Appendix: the paper's claims, one by one
+#
+# The paper's Fig. 3 gives no numbers, but presents the weights as clearly apart. We read that as
+# ten percentage points between the first and the last. In the last row, the control is the
+# untrained pool.
+
+# %% tags=["folded"]
 claims = Claims(study)
 setting = Setting(
     f"CIFAR-10, a VGG at {Run.width}/64 of its width and {Run.side} pixels, {count} seeds",
@@ -347,15 +360,14 @@ for epoch, theirs in (PAPER["sorted"] - PAPER["max"]).items():
 FIG_3, top = (setting, "sorted_fig3.png"), 100 * final_weights[:, 0]
 says, found = "The weights fall with rank", estimate(top - 100 * final_weights[:, -1])
 claims.add(
-    "Sorted Fig. 3", says, "first minus last, in points", found, "higher", *FIG_3, claimed=10
+    "Sorted Fig. 3",
+    says,
+    "rank 1's weight minus rank 4's, in points",
+    found,
+    "higher",
+    *FIG_3,
+    claimed=10,
 )
 says, test = "They do not collapse to max pooling", {"bound": 90, "control": 100 * overall[0][0, 0]}
-claims.add("Sorted Fig. 3", says, "the first weight, in %", estimate(top), "lower", *FIG_3, **test)
+claims.add("Sorted Fig. 3", says, "rank 1's weight, in %", estimate(top), "lower", *FIG_3, **test)
 claims.show()
-
-# %% [markdown]
-# ## To try
-#
-# - Give the rank logits a hundred times the rate in `sgd`, and add a field to `Run` that says so.
-#   Do the weights then head for the max?
-# - On a GPU, pass `-p width 64 -p seeds 10` to papermill for the full-width network.

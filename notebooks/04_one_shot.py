@@ -9,17 +9,20 @@
 # %% [markdown]
 # # Does sorted pooling help one-shot learning?
 #
-# This is the claim in Horváth's title. A matching network sees one example each of five characters
-# that it has never met, and must name a sixth drawing. Sorted pooling is said to lift its accuracy
-# on Omniglot from the published 98.1% to 98.9%. But that changed two things at once: the window,
-# from 2×2 to 3×3, and the pooling. We derive the loss, repeat Fig. 5, and part the two changes.
+# In one-shot learning, a network sees one example each of five characters that it has never met,
+# and must say which of them a sixth drawing shows. Vinyals et al. reach 98.1% on the Omniglot
+# characters, with 2×2 max pooling. In *Sorted Pooling in Convolutional Networks for One-shot
+# Learning*, Horváth reports 98.9% with 3×3 [sorted pooling](01_rank_pooling.ipynb), a learned
+# weighted mean of each window's K largest values. That changes two things at once, the window and
+# the pooling, so we measure each alone. "The paper" and the figure numbers below are Horváth's.
 #
-# In short: no. Our baseline comes within half a point of the published one, and the larger window
-# improves on it, clearly so among 20 classes. Sorted pooling adds nothing to that window, and the
-# interval rules out a gain of the paper's size. In single runs, the k-th max does worse.
+# In short: we find no gain from sorted pooling. Our 2×2 baseline comes within half a point of
+# 98.1%, and a 3×3 max pool improves on it, clearly so among 20 classes. Sorted pooling does no
+# better than that, and the interval rules out a gain of the paper's size. Taking the k-th largest
+# value alone does worse, in single runs.
 #
-# With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
-# long it took to train.
+# With the stored results this notebook redraws in seconds, and needs no data. [How to read these
+# notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -29,7 +32,7 @@ executor = "in-process"  # or "local" or "slurm", through submitit
 threads = 1  # per run
 seeds = None  # None: the profile's number
 
-# %%
+# %% tags=["folded"]
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -77,8 +80,8 @@ cosines  # (way, shot)
 # $$a_i = \frac{e^{c_i}}{\sum_j e^{c_j}}, \qquad P(y) = \sum_{i \in y} a_i, \qquad
 # L = -\ln P(y) = \ln \sum_j e^{c_j} - \ln \sum_{i \in y} e^{c_i}.$$
 #
-# Name the last term $\ell_y$. The first sum runs over every class's examples, so it is
-# $\sum_n e^{\ell_n}$, and $L = -\ln \text{softmax}(\ell)_y$: plain cross-entropy, on logits $\ell$.
+# Define a logit for each class $n$, $\ell_n = \ln \sum_{i \in n} e^{c_i}$. Then $L = \ln \sum_n
+# e^{\ell_n} - \ell_y$, which is plain cross-entropy on those logits.
 
 
 # %%
@@ -130,11 +133,11 @@ say(
 )
 
 # %% [markdown]
-# At $s = 1$, queries that are already right never stop pulling, so the hard cases get little more
-# attention than the easy ones. Public implementations of the matching network normalise the support
-# alone, and so do we. The network can then lengthen a query that it is sure of. With one shot the
-# decision is still that of the nearest cosine. [A control](#Other-pools,-and-the-literal-cosine)
-# shows what the literal reading costs.
+# At $s = 1$ the loss stays high even for queries that are already right, so the hard cases get
+# hardly more gradient than the easy ones. Public implementations of the matching network normalise
+# the support alone, and so do we. The network can then lengthen a query that it is sure of. With
+# one shot the decision is still that of the nearest cosine. [A
+# control](#Other-pools,-and-the-literal-cosine) shows what the literal reading costs.
 #
 # ## The network
 #
@@ -251,10 +254,10 @@ def mistakes(run: Run, embedded: Tensor, ways: int, shots: int) -> list[int]:
 #
 # As in the original, training episodes are 5-way 1-shot. Embedding is the costly part, so we get
 # the most from each image: an episode has four drawings of each class, and each of the four takes a
-# turn as the support set for the other three. Neither paper names an optimiser or a length. We take
-# Adam at its usual rate, which falls to zero over the last third of the run.
+# turn as the support set for the other three. Neither paper names an optimiser or the number of
+# steps. We take Adam at its usual rate, which falls to zero over the last third of the run.
 #
-# The length was settled with the 2×2 max alone, on the split's validation characters.
+# We chose the number of steps with the 2×2 max alone, on the split's validation characters.
 
 
 # %%
@@ -317,9 +320,9 @@ def fit(run: Run, job: Job) -> list[Row]:
 
 
 # %% [markdown]
-# Three networks part the paper's two changes: the published one with its 2×2 max, the same with a
-# 3×3 max, and that with sorted pooling. The paper does not say which K gave its 98.9%. We judge by
-# K=4, which it uses everywhere else.
+# To separate the two changes we train three networks, which differ only in their pools: the 2×2 max
+# of Vinyals et al., a 3×3 max, and 3×3 sorted pooling. The paper does not say which K gave its
+# 98.9%. We judge by K=4, which it uses everywhere else.
 
 # %%
 count = study.knob("seeds", quick=2, standard=5, paper=10)
@@ -337,7 +340,7 @@ main = sweep(study, "main", runs, network, fit)
 # methods we subtract their tables first, which cancels the luck that they share.
 
 
-# %%
+# %% tags=["folded"]
 def errors(results: pd.DataFrame, method: str, task: str, epoch: int | None = None) -> np.ndarray:
     """(seed, episode), in percent; by default at the end. A diverged run's row is NaN."""
     rows = results[(results.method == method) & (results.epoch == (epoch or results.epoch.max()))]
@@ -361,7 +364,7 @@ say(f"With 2×2 max pools the network reaches {baseline:.2f}%, beside the publis
 # %% [markdown]
 # ## Fig. 5: error over training
 
-# %%
+# %% tags=["folded"]
 FOOTER = f"{DESCRIPTIONS[Run.data]}. The same {Run.test_episodes:,} test episodes throughout."
 trained_on = [epoch * Run.steps_per_epoch * Run.episodes_per_step for epoch in Run.evaluate_at]
 
@@ -372,18 +375,19 @@ for method in METHODS:
     style.band(curves, trained_on, points, style.colour(method), marker=".", label=label)
 for accuracy, method, label in [(98.1, PUBLISHED, "Vinyals et al."), (98.9, SORTED, "Horváth")]:
     mark = {"color": style.colour(method), "label": label, **style.PAPER_MARK}
-    curves.plot(trained_on[-1], 100 - accuracy, **mark)
+    curves.plot(1.04 * trained_on[-1], 100 - accuracy, **mark)
 curves.set(xlabel="training episodes", ylabel="test error (%)", ylim=(0, None), title=ONE_SHOT)
 curves.legend()
-show_figure(study, fig5, "sorted_fig5", f"{FOOTER} 95% intervals over them and {count} seeds.")
+spread = f"95% intervals over episodes and {count} seeds. Diamonds are the published final errors."
+show_figure(study, fig5, "sorted_fig5", f"{FOOTER} {spread}")
 
 # %% [markdown]
 # ## The window, or the pooling?
 #
 # Each row is a change in test error, in points, so a negative one is a gain. The first two add up
-# to the third, which is the paper's comparison. There it reports −0.8 at five ways.
+# to the third, which is the paper's comparison. For that, the paper reports −0.8 at five ways.
 
-# %%
+# %% tags=["folded"]
 CHANGES = {
     "the window: 3×3 max minus 2×2 max": ("max", PUBLISHED),
     "the pooling: sorted minus 3×3 max": (SORTED, "max"),
@@ -414,7 +418,7 @@ say(
 )
 
 
-# %%
+# %% tags=["folded"]
 def accuracies(results: pd.DataFrame) -> pd.DataFrame:
     rows = {
         method: {
@@ -430,25 +434,40 @@ published = pd.DataFrame({ONE_SHOT: [98.1, 98.9]}, ["Vinyals et al., 2×2 max", 
 table = pd.concat([accuracies(every).astype(str), published]).fillna("")
 show_table(study, table.rename_axis("accuracy (%)"), "sorted_omniglot_accuracy")
 
-# %%
-controls_figure, panels = style.subplots(1, 2, size=(10, 4), sharey=True)
+# %% tags=["folded"]
+controls_figure, panels = style.subplots(1, 2, size=(10, 4), sharex=True, sharey=True)
 for axes, task in zip(panels, [ONE_SHOT, TWENTY_WAYS], strict=True):
     gaps = {method: gap(every, method, task) for method in [PUBLISHED, SORTED, *CONTROLS]}
     style.dots(axes, gaps, "test error minus 3×3 max pooling's (points)", task)
     axes.axvline(0, color=style.INK)
-key = f"95% intervals over episodes and seeds: {count} in the first two rows, else {control_seeds}."
+key = f"95% intervals. The first two rows have {count} seeds, and the others {control_seeds}."
 show_figure(study, controls_figure, "sorted_omniglot_controls", f"{FOOTER} {key}")
 
-# %% [markdown]
-# The `paper` profile trains ten times as long, with ten seeds of everything.
-
-# %%
+# %% tags=["folded"]
 show_paper_runs(study, "main controls", accuracies)
 
 # %% [markdown]
 # ## What held
+#
+# Horváth's network does beat the 2×2 max among 20 classes, but the whole gain comes from the larger
+# window. Against a max pool of the same size, any gain from sorted pooling is at most about a tenth
+# of a point. None of our networks reaches 98.9%.
 
-# %%
+# %% [markdown]
+# ## To try
+#
+# - Set `data` to `"omniglot-validation"` in `Run`, which never reads the test characters, and train
+#   with 20 `ways`.
+# - In a new cell above [The network](#The-network), define `matching_logits` again, with minus the
+#   squared distance as the similarity. Then set `retrain`.
+
+# %% [markdown]
+# ## Appendix: the paper's claims, one by one
+#
+# The baseline error in each row is that of the 2×2 max at five ways. The control is the 3×3 max.
+# Two methods are compared on the seeds that both have.
+
+# %% tags=["folded"]
 claims, GAP = Claims(study), "difference in error, in points"
 
 
@@ -469,7 +488,7 @@ for method in ("k=2", "k=4"):
 found = gap(every, SORTED, ONE_SHOT, over="average")
 judge("Sorted, section 1.1", f"{ONE_SHOT}: sorted beats the average", found, DOTS)
 
-# %%
+# %% tags=["folded"]
 setting = Setting(f"Omniglot, seeds: {count}", True, (100 - baseline.mean, 1.9))
 reached, what = crossed(100 - errors(main, SORTED, ONE_SHOT)), "accuracy at K=4, in %"
 where = "higher", setting, "sorted_fig5.png"
@@ -481,11 +500,3 @@ found = unpaired(gap(main, SORTED, ONE_SHOT), paired(digits, "test_error", "sort
 says, what = "It gains most in one-shot learning", "Omniglot's gap minus MNIST's, in points"
 claims.add("Sorted, section 5.1", says, what, found, "lower", *where[1:])
 claims.show()
-
-# %% [markdown]
-# ## To try
-#
-# - Set `data` to `"omniglot-validation"` in `Run`, which never reads the test characters, and train
-#   with 20 `ways`.
-# - In a new cell above [The network](#The-network), define `matching_logits` again, with minus the
-#   squared distance as the similarity. Then set `retrain`.

@@ -10,17 +10,18 @@
 # # α-pooling
 #
 # A classifier ends by squeezing a map of local features into one vector. Most networks average
-# them. Fine-grained ones often average their outer products. Simon et al. noticed that these are
-# two settings of one dial, α, and that a network can turn the dial itself. We derive their pool and
-# its gradient, compress it, and watch α being learned on real birds. Equation and figure numbers
-# are those of their *Generalized orderless pooling performs implicit salient matching*.
+# them. Those that tell similar classes apart, such as bird species, often average the features'
+# outer products, which is called bilinear pooling. Simon et al. noticed that these are two settings
+# of one dial, α, and that a network can turn the dial itself. We derive their pool and its
+# gradient, compress it, and watch α being learned on real birds. Equation and figure numbers are
+# those of their *Generalized orderless pooling performs implicit salient matching*.
 #
-# In short: α=1 is the average and α=2 is bilinear pooling. On birds, runs from α=2 and α=3 meet
-# between the two, but α=1 is a poor start from which α may even fall. And a sketch should come
-# after the square root, not before it as in the paper.
+# In short: for features that are never negative, α=1 is the average and α=2 is bilinear pooling.
+# The pool's output is large, and we find a far more accurate way to compress it than the paper's.
+# When α is learned on birds, starts at 2 and at 3 end near the same value, but starts at 1 scatter.
 #
-# With the stored results this notebook runs in seconds. Its one photo needs the data set. Each
-# sweep prints how long it took to measure.
+# With the stored results this notebook runs in seconds. Its one photo needs the data set. [How to
+# read these notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -28,7 +29,7 @@ device = None  # None: CUDA if present
 retrain = False
 seeds = None  # None: the profile's number
 
-# %%
+# %% tags=["folded"]
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -105,23 +106,21 @@ def alpha_pool(features: Tensor, alpha: float | Tensor, eps: float = 0) -> Tenso
 alpha_pool(together, alpha=1.5), alpha_pool(apart, alpha=1.5)
 
 # %% [markdown]
-# Here is that on a photo. We take a pretrained network's last map, and the channel $a$ that stands
-# out most at its centre. Each panel lights every location by $u_{ia}$, its weight in row $a$.
+# Here is that on a photo. We take a pretrained network's last map, and its most active channel $a$.
+# Each panel shows $u_{ia}$, the weight of every location $i$ in row $a$. The larger α is, the fewer
+# locations count.
 
-# %% tags=["photos"]
+# %% tags=["photos", "folded"]
 test_photos = SETUP.load()[1]
 photo = test_photos[len(test_photos) * 4 // 5][0]
 features = FrozenBackbone(SETUP.backbone)(photo[None])[0]
-middle = features[:, len(features[0]) // 2, len(features[0]) // 2]
-channel = features[(middle - features.mean((1, 2))).argmax()]
-weights_figure, panels = style.subplots(1, 4, size=(12, 3.9))
+channel = features[features.mean((1, 2)).argmax()]
+weights_figure, (original, *panels) = style.subplots(1, 5, size=(12.4, 3.3))
+style.picture(original, photo, "The photo")
 for axes, alpha in zip(panels, (1, 1.5, 2, 3), strict=True):
     weights = (channel + 1e-3) ** (alpha - 1)
-    light = F.interpolate(weights[None, None] / weights.max(), photo.shape[1:], mode="bilinear")[0]
-    heaviest = weights.flatten().sort(descending=True).values.cumsum(0)
-    half = (heaviest <= heaviest[-1] / 2).float().mean()
-    title = f"α={alpha}: half of the weight is\non {half:.0%} of the locations"
-    style.picture(axes, photo * (0.3 + 0.7 * light), title)
+    shown = style.picture(axes, weights / weights.max(), f"α={alpha}", cmap="magma", vmin=0, vmax=1)
+weights_figure.colorbar(shown, ax=panels, label="weight, over the largest", shrink=0.8)
 show_figure(study, weights_figure, "alpha_weights", SETUP.describe(), photo=True)
 
 # %% [markdown]
@@ -209,8 +208,8 @@ assert_close(layer.alpha.grad, (by_entry * ((u * logs).T @ y) / len(y)).sum())
 # $$r = \big(|A| + 0.01 \, \text{mean}|A|\big)^{-1/2}, \qquad
 # S = \frac{r}{\lVert A \circ r \rVert}, \qquad z = A \circ S.$$
 #
-# Writing the descriptor $z$ as $A$ times entrywise scales $S$ will let
-# [the influence notebook](07_influence.ipynb) explain it exactly.
+# We call $z$ the image's **descriptor**. It is just $A$ with each entry multiplied by a factor in
+# $S$, which [the influence notebook](07_influence.ipynb) will need.
 
 # %%
 norm, entries = SignedSqrtNorm(), pooled(signed, 1.7).view(1, 36)
@@ -239,11 +238,11 @@ for a, row in enumerate(pooled(rectified, 1.5, eps=1e-3)):
 assert_close(compact(rectified)[0], sketch)
 
 # %% [markdown]
-# **It need not form $A$.** For one location, $A_{ab} = u_a y_b$. Collect
-# $p_m = \sum_a [h_1(a) = m] \, s_1(a) \, u_a$, and likewise $q$ from $y$. The sketch is then
-# $\sum_m p_m \, q_{(t - m) \bmod d}$, a circular convolution, which an FFT turns into a product.
-# This is the published algorithm. One matrix product is often cheaper than $2n$ FFTs, so the
-# library picks by cost.
+# **It need not form $A$.** For one location, $A_{ab} = u_a y_b$. Collect $p_m = \sum_a [h_1(a) = m]
+# \, s_1(a) \, u_a$, and likewise $q$ from $y$. The sketch is then $\sum_m p_m \, q_{(t - m) \bmod
+# d}$, a circular convolution, which an FFT turns into a product. This is the published algorithm.
+# Forming $A$ with one matrix product is often cheaper than $2n$ FFTs, so the library takes
+# whichever way costs less.
 
 # %%
 p = torch.zeros(len(y), 11, dtype=torch.float64).index_add(1, h1, s1 * u)
@@ -273,9 +272,9 @@ say(f"Over 2,000 draws the inner product is {sketched:.2f}; the true one is {tru
 # ### On real features
 #
 # The paper sketches $A$ and takes the root of the buckets. But a bucket holds many entries, and the
-# root of their sum is not the sum of their roots. The library's default takes the root first. We
-# measure both against the full descriptors' inner products, and the plain sketch against those of
-# $A$.
+# root of their sum is not the sum of their roots. The library's default takes the root first, for
+# which it does have to form $A$. For each order, we measure how far the inner products between
+# photos stray from those without a sketch. For comparison we do the same with no root at all.
 
 
 # %%
@@ -323,7 +322,7 @@ hash_seeds = study.knob("seeds", quick=2, standard=20, paper=50)
 sketch_runs = map(Sketching, range(hash_seeds))
 sketches = sweep(study, "sketch", sketch_runs, lambda _: norm, measure_sketches)
 
-# %%
+# %% tags=["folded"]
 sketch_figure, by_dim = style.subplots(size=(7, 4.2))
 style.curves(by_dim, sketches, "dim", "error", marker=".")
 dims = torch.tensor(Sketching.dims)
@@ -341,6 +340,10 @@ show_figure(
 )
 
 # %% [markdown]
+# With the root first, the error falls as $1/\sqrt d$. With the root after the sketch, as in the
+# paper, it stays high however many buckets there are: that is no longer an approximation of the
+# full descriptor, though it may still classify well.
+#
 # ## Learning α
 #
 # We freeze the backbone, and train α together with the last layer, from several starts.
@@ -391,30 +394,25 @@ seed_count = study.knob("seeds", quick=2, standard=3, paper=5)
 runs = [Learning(start, seed) for seed in range(seed_count) for start in STARTS]
 learning = sweep(study, "learning", runs, network, fit)
 
-# %%
-learning_figure, (alphas, losses) = style.subplots(1, 2, size=(10, 3.9))
-for (start, seed), own in learning.groupby(["start", "seed"]):
+# %% tags=["folded"]
+learning_figure, alphas = style.subplots(size=(7.5, 4.2))
+for (start, seed), path in learning.groupby(["start", "seed"]):
     line = {"color": style.alpha_colour(start), "label": None if seed else f"from α={start:g}"}
-    alphas.plot(own.epoch, own.alpha, marker=".", **line)
-    losses.plot(own.epoch, own.loss, marker=".", **line)
-alphas.plot(
-    Learning.epochs, 2.5, color=style.INK, label="the paper's best fixed α", **style.PAPER_MARK
-)
+    alphas.plot(path.epoch, path.alpha, marker=".", **line)
+alphas.axhline(2.5, color=style.INK, linestyle="--", label="the paper's best fixed α for birds")
 alphas.set(xlabel="epoch", ylabel="α", title="α over training")
-losses.set(
-    xlabel="epoch", ylabel="training loss (nats)", ylim=(0, None), title="The loss that it follows"
-)
-alphas.legend(loc="lower left", fontsize="small")
-alphas.set_ylim(min(-1, learning.alpha.min()))
+learning_figure.legend(loc="outside upper center", ncols=4)
 spread = f"A line for each of {seed_count} seeds, since a mean would hide that they can part ways."
 show_figure(study, learning_figure, "alpha_learning", f"{SETUP.describe()} {spread}")
 
 # %% [markdown]
 # ## What held
 #
-# Average pooling is a special case only for features that are never negative.
+# The paper's identities hold, though α=1 is the average only for features that are never negative.
+# Compression is far more accurate with the root first. And α can be learned, but where it ends
+# depends on where it starts:
 
-# %%
+# %% tags=["folded"]
 usual = {
     name: estimate(100 * own.error) for name, own in sketches.query("dim == 8192").groupby("method")
 }
@@ -430,7 +428,24 @@ say(
     )
 )
 
-# %%
+# %% [markdown]
+# α follows the *training* loss, which it may lower by making descriptors easier to fit, whether or
+# not that helps on new images. So a learned α is not proof of a best α.
+#
+# [The next notebook](06_salient_matching.ipynb) shows what α does to a pair of images.
+#
+# ## To try
+#
+# - Pass `eps=1e-6` in `network`. At α=1.25, our $\varepsilon = 10^{-3}$ gives a feature of zero a
+#   weight of 0.18. So at low α, $\varepsilon$ matters too.
+# - Pass `learn=False`, and compare the accuracies with those above.
+
+# %% [markdown]
+# ## Appendix: the paper's claims, one by one
+#
+# We count two runs as ending at the same α if they are within 0.25.
+
+# %% tags=["folded"]
 claims = Claims(study)
 claims.equation("Alpha Eqs 1, 2", "α-pooling", alpha_pool(y, 1.7), pooled(rectified, 1.7))
 claims.equation(
@@ -441,7 +456,7 @@ ends = final.pivot_table("alpha", "seed", "start")
 claims.add(
     "Alpha, section 6",
     "α is learned, wherever it starts (frozen backbone)",
-    "the range left between starts of 1, 2 and 3",
+    "the highest final α minus the lowest, over starts at 1, 2 and 3",
     estimate(ends.max(axis=1) - ends.min(axis=1)),
     "lower",
     Setting(f"{SETUP.briefly()}, {seed_count} seeds"),
@@ -449,15 +464,3 @@ claims.add(
     bound=0.25,
 )
 claims.show()
-
-# %% [markdown]
-# α follows the *training* loss, which it may lower by making descriptors easier to fit, whether or
-# not that helps on new images. So a learned α is not proof of a best α.
-#
-# [The next notebook](06_salient_matching.ipynb) shows what α does to a pair of images.
-#
-# ## To try
-#
-# - Pass `eps=1e-6` in `network`. At α=1.25 a zero feature still has $u = \varepsilon^{1/4}$, so at
-#   low α the choice of $\varepsilon$ is a second dial.
-# - Pass `learn=False`, and compare the accuracies with those above.

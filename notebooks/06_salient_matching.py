@@ -15,12 +15,13 @@
 # how much of the comparison really falls on the bird. Equation and figure numbers are those of
 # their *Generalized orderless pooling performs implicit salient matching*.
 #
-# In short: with the paper's VGG16 the bird gets far more of the comparison than its area, and
-# nearly all of it once α passes 2. Matches across scales exist, but in most classes they are not
-# the strongest.
+# In short: the similarity of two bird photos comes mostly from places on the two birds, although
+# those cover little of the photos. [α-pooling](05_alpha_pooling.ipynb) has an exponent α that
+# favours strong features, and the larger it is, the more the birds dominate. Matches between
+# different scales exist, but in most of our examples they are not the strongest.
 #
-# It takes under a minute with the stored results, and its photo figures need the data set.
-# Each sweep prints how long it took to measure.
+# It takes under a minute with the stored results, and its photo figures need the data set. [How to
+# read these notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -28,7 +29,7 @@ device = None  # None: CUDA if present
 retrain = False
 pairs = None  # of photos to measure in each class; None: the profile's number
 
-# %%
+# %% tags=["folded"]
 import math
 from dataclasses import dataclass
 from itertools import permutations, product
@@ -62,8 +63,10 @@ _ = torch.manual_seed(0)
 # the product of their means is $2 \cdot 3 = 6$. So is the mean of all four products,
 # $(2 + 4 + 6 + 12) / 4$. A product of sums is a sum over pairs.
 #
-# The same goes for α-pooling. With $A = \frac1n \sum_i u_i y_i^\top$ from
-# [the last notebook](05_alpha_pooling.ipynb), and a tilde for the second image,
+# The same goes for [α-pooling](05_alpha_pooling.ipynb). An image has $n$ locations, each with a
+# feature $y_i$ of $D$ channels. Let $u_i$ be that feature with every entry raised to the power
+# $\alpha - 1$. The pool is the matrix $A = \frac1n \sum_i u_i y_i^\top$. With a tilde for the
+# second image, the similarity of two pools, or their **kernel**, is
 #
 # $$\begin{aligned}
 # \langle A, \tilde A \rangle
@@ -100,9 +103,9 @@ for alpha in (1, 1.5, 2, 3):
 assert_close(pair_kernel(y**2, y, other**2, other), kernel(y, other, 3))
 
 # %% [markdown]
-# At α=1 a pair counts by its inner product, times the constant $D$. At α=2 it counts by the
-# *square* of that. So average and bilinear pooling make the same matches, and differ only in how
-# much the best ones outweigh the rest.
+# At α=1 every $u_i$ is all ones, so a pair counts by its inner product, times the constant $D$. At
+# α=2 it counts by the *square* of that. So average and bilinear pooling make the same matches, and
+# differ only in how much the best ones outweigh the rest.
 
 # %%
 assert_close(kernel(y, other, 1), 8 * y @ other.T)
@@ -129,10 +132,12 @@ assert_close(y @ other.T, (strengths - torch.cdist(y, other) ** 2) / 2)
 # %% [markdown]
 # ## Fig. 4: the matches in real photos
 #
-# As in the paper, VGG16's last convolution turns 448 pixels into 28×28 locations.
-# We take the first two test photos of three evenly spaced classes.
+# As in the paper, VGG16's last convolution turns 448 pixels into 28×28 locations. We take the first
+# two test photos of three evenly spaced classes of the CUB birds. The first row joins the closest
+# features, and finds mostly empty background. The second shows where features are strong. The last
+# two join the pairs with the largest terms in Eq. 5.
 
-# %%
+# %% tags=["folded"]
 SETUP = bird_setup(study, "vgg16.tv_in1k")
 STAGE, SIZE = None, SETUP.size  # None: the last
 
@@ -160,7 +165,7 @@ def draw_links(axes: Axes, weights: Tensor, starts: Tensor, ends: Tensor) -> Non
     axes.add_collection(LineCollection(segments, array=shades, **look))
 
 
-# %% tags=["photos"]
+# %% tags=["photos", "folded"]
 birds = SETUP.load().test
 
 
@@ -201,9 +206,10 @@ show_figure(study, fig4, "alpha_fig4", f"{SETUP.describe()} {key}", photo=True)
 # %% [markdown]
 # ## How much falls on the bird?
 #
-# Pictures can be lucky, so we count. For pairs of photos of one class, we take the share of Eq. 5
-# that comes from matches with both ends in the birds' boxes. If matching ignored salience, it would
-# equal the share of *all* pairs that lie there.
+# Pictures can be lucky, so we count. CUB gives a bounding box around each bird. For two photos of
+# one class, we take the share of their kernel that comes from pairs with both locations inside the
+# boxes. If all locations counted alike, that share would be just the fraction of pairs that lie
+# there.
 
 
 # %%
@@ -252,7 +258,7 @@ def measure_salience(run: Survey, _: Job) -> list[Row]:
 salience = sweep(study, "salience", [Survey()], backbone, measure_salience)
 shares, area = torch.tensor(list(salience.shares)), torch.tensor(list(salience.area))
 
-# %%
+# %% tags=["folded"]
 salience_figure, by_alpha = style.subplots(size=(7, 4))
 points = [estimate(column) for column in shares.T]
 style.band(by_alpha, Survey.alphas, points, style.BLUE, marker=".", label="by Eq. 5")
@@ -311,8 +317,9 @@ assert_close(concatenated[0] @ concatenated[1], terms[0, 0].mean() + terms[1, 1]
 # ### Fig. 10
 #
 # That could help when one bird is twice as large in its photo as the other. In each class we find
-# the two test photos whose boxes come nearest to that ratio, and note the strongest match for each
-# pair of scales. We draw the class in which halving the large bird gains most.
+# the two test photos whose boxes come nearest to that ratio. Then we ask whether their best match
+# gets stronger when the photo of the large bird is halved. The figure shows the class in which it
+# gains most, so it is the best case.
 
 
 # %%
@@ -345,7 +352,7 @@ def measure_scales(_: ScaleSurvey, job: Job) -> list[Row]:
 across = sweep(study, "scales", [ScaleSurvey()], lambda _: net, measure_scales)
 clearest = across.loc[across.gain.idxmax()]
 
-# %% tags=["photos"]
+# %% tags=["photos", "folded"]
 CORNERS = torch.tensor([[[0, 0], [0.5, 1.06]], [[1.5, 0], [1.5, 1.06]]]) * SIZE  # photo, scale
 
 
@@ -382,38 +389,16 @@ draw_scales(jointly, [clearest.large, clearest.small], list(terms))
 apart.set_title("Each scale pooled apart, then concatenated")
 jointly.set_title("All scales pooled jointly: matches across scales too (orange)")
 scale_key = "α=2. Each line is the best match between two scales, with its relative strength."
-scale_key += f" The best of {len(across)} classes; halving helps in {(across.gain > 0).sum()}."
+scale_key += f" Of {len(across)} classes, this has the strongest match across scales."
 show_figure(study, fig10, "alpha_fig10", f"{SETUP.describe()} {scale_key}", photo=True)
 
 # %% [markdown]
 # ## What held
 #
-# The equations are checked on the made-up maps from above.
+# Comparing two pooled images does compare all their places, and the birds' boxes get far more than
+# their share of it. The case for matching across scales is weaker:
 
-# %%
-claims, bilinear = Claims(study), AlphaPool(2, learn=False, eps=0)
-says = "The kernel is a sum over pairs of locations"
-claims.equation(
-    "Alpha Eq. 5", says, kernel(y, other, 3).mean(), pool(one_map)[0] @ pool(other_map)[0]
-)
-says = "Close, strong features match (read without the stray sum)"
-claims.equation("Alpha Eq. 6", says, (strengths - torch.cdist(y, other) ** 2) / 2, y @ other.T)
-jointly = bilinear([one_map, other_map])[0]
-both_scales = torch.cat([y, other])
-says = "Joint pooling matches across scales"
-claims.equation(
-    "Alpha Fig. 10", says, kernel(both_scales, both_scales, 2).mean(), jointly @ jointly
-)
-
-where = Setting(SETUP.briefly(), SETUP.papers_own), "alpha_salience.png"
-at_1, at_2 = (shares[:, Survey.alphas.index(alpha)] for alpha in (1, 2))
-for says, what, more in [
-    ("Matching favours salient regions", "α=1 minus their area", at_1 - area),
-    ("Bilinear pooling does so more", "α=2 minus α=1", at_2 - at_1),
-]:
-    what = f"the birds' share, {what}, in points"
-    claims.add("Alpha Fig. 4", says, what, estimate(more), "higher", *where)
-claims.show()
+# %% tags=["folded"]
 say(
     "Halving the larger bird gives a stronger best match than either same-scale comparison in "
     f"{(across.gain > 0).sum()} of {len(across)} classes."
@@ -428,3 +413,31 @@ say(
 # - Set `STAGE = -3` to match one stage earlier, where a VGG has 56×56 locations.
 # - Give `draw_column` two photos of *different* classes. Do the strongest matches still join head
 #   to head?
+
+# %% [markdown]
+# ## Appendix: the paper's claims, one by one
+
+# %% tags=["folded"]
+claims, bilinear = Claims(study), AlphaPool(2, learn=False, eps=0)
+says = "The kernel is a sum over pairs of locations"
+claims.equation(
+    "Alpha Eq. 5", says, kernel(y, other, 3).mean(), pool(one_map)[0] @ pool(other_map)[0]
+)
+says = "A pair counts for much if its features are both close and strong"
+claims.equation("Alpha Eq. 6", says, (strengths - torch.cdist(y, other) ** 2) / 2, y @ other.T)
+jointly = bilinear([one_map, other_map])[0]
+both_scales = torch.cat([y, other])
+says = "Joint pooling matches across scales"
+claims.equation(
+    "Alpha Fig. 10", says, kernel(both_scales, both_scales, 2).mean(), jointly @ jointly
+)
+
+where = Setting(SETUP.briefly(), SETUP.papers_own), "alpha_salience.png"
+at_1, at_2 = (shares[:, Survey.alphas.index(alpha)] for alpha in (1, 2))
+for says, what, more in [
+    ("Matching favours salient regions", "at α=1, minus their share of the pairs", at_1 - area),
+    ("Bilinear pooling does so more", "at α=2, minus that at α=1", at_2 - at_1),
+]:
+    what = f"the boxes' share of the kernel {what}, in points"
+    claims.add("Alpha Fig. 4", says, what, estimate(more), "higher", *where)
+claims.show()

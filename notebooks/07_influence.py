@@ -15,14 +15,15 @@
 # use. Equation and figure numbers are those of their *Generalized orderless pooling performs
 # implicit salient matching*.
 #
-# In short: the paper's Eq. 4 holds under its premise, a linear layer directly on the pool. Their
-# classifier has a root and an L2 norm in between, and one weight matrix takes those into account.
-# Even so, the paper's view shows one spot five times, and nearly the same few training images for
-# every photo of a class. So we end by turning the sum round, into **reasons**: the few regions of
-# this photo that made its score, each with the training regions that look like it.
+# In short: the paper's split is exact if the last layer sits directly on the pool. Its own
+# classifier takes a square root and normalises in between, and we extend the split to that case.
+# Even so, its pictures say little: they tend to show the same spot of the test photo, and the same
+# few training images for every photo of a class. So we end with another view of the same sum. It
+# starts from the test photo's **reasons**, the few regions that made its score, and finds the
+# training regions that look like them.
 #
 # With the stored results and cached feature maps it takes about five minutes, and its photo figures
-# need the data set. Each sweep prints how long it took to measure.
+# need the data set. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -30,7 +31,7 @@ device = None  # None: CUDA if present
 retrain = False
 seeds = None  # of the sketch's hashes; None: the profile's number
 
-# %%
+# %% tags=["folded"]
 from dataclasses import dataclass
 from functools import partial
 
@@ -66,7 +67,9 @@ _ = torch.manual_seed(0)
 # $$L = -\frac1N \sum_k \ln p_{k, \text{label}_k} + \frac\lambda2 \lVert W \rVert^2, \qquad
 # p_k = \text{softmax}(W z_k + b).$$
 #
-# Here is a toy with 12 "images" of 6 locations each, pooled at α=2, and fitted by torch's L-BFGS.
+# A descriptor is the vector that the pool makes of an image, and $\lambda$ is the strength of the
+# penalty. Here is a toy with 12 "images" of 6 locations each, pooled at α=2, and fitted by torch's
+# L-BFGS.
 
 # %%
 maps, labels = torch.randn(13, 5, 6, dtype=torch.float64).relu(), torch.arange(12) % 3
@@ -119,10 +122,11 @@ assert_close(influence.sum() + layer.bias[0], layer(test_z)[0], **close)
 # %% [markdown]
 # ## Eq. 4: and over pairs of regions
 #
-# α-pooling averages $u_i y_i^\top$ into a matrix $A$, where $y_i$ is the feature at location $i$
-# and $u_i$ its power $\alpha - 1$. [Eq. 5](06_salient_matching.ipynb) splits
-# $\langle A_k, \tilde A \rangle$ over pairs of locations. If the descriptor were the pooled matrix
-# itself, location $i$ of training image $k$ and location $j$ of the test image would contribute
+# [α-pooling](05_alpha_pooling.ipynb) averages $u_i y_i^\top$ over an image's $n$ locations into a
+# matrix $A$, where $y_i$ is the feature at location $i$ and $u_i$ its power $\alpha - 1$. So
+# $\langle A_k, \tilde A \rangle$ is [a sum over pairs](06_salient_matching.ipynb) of locations. If
+# the descriptor were the pooled matrix itself, location $i$ of training image $k$ and location $j$
+# of the test image would contribute
 #
 # $$\gamma_{kij} = \frac{\beta_{kc}}{n \tilde n} \, \langle u_{ki}, \tilde u_j \rangle \,
 # \langle y_{ki}, \tilde y_j \rangle \tag{4}$$
@@ -144,8 +148,9 @@ say(f"Eq. 4 adds up to {eq4.sum():.3f}. The logit, less its bias, is {influence.
 # %% [markdown]
 # ## The exact form
 #
-# The normalisation only rescales each entry: [$z = A \circ S$](05_alpha_pooling.ipynb). Hold the
-# scales fixed, let $M = S_k \circ \tilde S$, and repeat the derivation of Eq. 5 with $M$ inside:
+# The root and the normalisation only multiply each entry of $A$ by a factor. With a matrix $S$ of
+# those factors, and $\circ$ for the entrywise product, $z = A \circ S$. Hold the factors fixed, let
+# $M = S_k \circ \tilde S$, and split over pairs again:
 #
 # $$\begin{aligned}
 # \langle z_k, \tilde z \rangle &= \sum_{a,b} M_{ab} \, A_{k,ab} \, \tilde A_{ab}
@@ -173,8 +178,9 @@ assert_close(pair_kernel(y[0], y[0], test_y, test_y, scales[0] * scales[12]), ke
 # ## On real birds
 #
 # The backbone is the paper's VGG16, frozen. `Explainer.fit` describes each training photo, picks λ
-# by cross-validation on those photos, down to 1e-7, and fits the last layer. `standard` explains
-# five test photos of each class.
+# by cross-validation on those photos, down to 1e-7, and fits the last layer. We explain five test
+# photos of each class. Here are the training images that the library lists for the first; the next
+# section says how it ranks them.
 
 # %%
 SETUP = bird_setup(study, "vgg16.tv_in1k")
@@ -237,7 +243,7 @@ say(
 # ## The paper's view
 #
 # **Which images?** All descriptors share a large common part, so $\langle z_k, \tilde z \rangle$
-# varies little, and the paper's rule, to rank by influence, often finds the class's largest β.
+# varies little, and a ranking by influence often just finds the image with the class's largest β.
 # Since $\sum_k \beta_{kc} = 0$, we may subtract the mean training descriptor $\bar z$ without
 # changing the total. The **specific** influence $\beta_{kc} \langle z_k - \bar z, \tilde z \rangle$
 # is what `matches` are ranked by, among the images that support the class.
@@ -246,15 +252,16 @@ say(
 assert_close(first.specific.sum(), first.influence.sum(), atol=1e-5 * magnitude.item(), rtol=0)
 
 # %% [markdown]
-# **Which regions?** As in the paper, a **match** is an image's strongest pair, together with the
-# pairs whose ends both lie within 0.15 of its ends, in units of the image's sides. Its **share** is
-# its γ over the summed influence of all supporting images. The other images take nearly all of that
-# sum away again, so a share of it is not a share of the score.
+# **Which regions?** The paper picks the five top training images, and shows one **match** in each.
+# That is the pair of locations with the largest γ, together with the nearby pairs: those that lie
+# within 0.15 of the image's side of it, in both images. A match's **share** is its γ, divided by
+# the total influence of the images that support the class. Images of other classes have negative
+# influence and cancel most of that total, so a share is not a share of the score.
 #
 # Now we explain the test photos at several α, both our way and the paper's: by Eq. 4 throughout.
 
 
-# %%
+# %% tags=["folded"]
 def matrices(net: AlphaNet, birds: Birds) -> Tensor:
     """The unnormalised A of each image, which is what Eq. 4 compares."""
     return describe_all(lambda images: net.pool(net.features(images)), birds, device=study.device)
@@ -313,14 +320,14 @@ show_table(study, pd.DataFrame(summary).T.rename_axis("α"), "alpha_influence_ac
 # %% [markdown]
 # ### Fig. 1
 #
-# The whole method, by the paper's own ranking, on the right decision whose top match has the
-# largest share.
+# Here is the whole method, as the paper draws it. On the right, the test photo is large, and lines
+# join it to its matches in five training photos. We picked the correct decision whose top match has
+# the largest share.
 
 # %%
 PAPERS_WAY = {"order": "influence", "exact": False}
-WAYS = {"the paper's ranking, Eq. 4": PAPERS_WAY, "specific influence, exact γ": {}}
 
-# %% tags=["photos"]
+# %% tags=["photos", "folded"]
 clearest = test_set[bilinear[bilinear.right].share.idxmax()][0]
 (feature_map,) = explainer.net.features(clearest[None].to(study.device))
 active = feature_map[0].mean((1, 2)).topk(24).indices
@@ -340,10 +347,10 @@ show_figure(study, fig1, "alpha_fig1", f"{SETUP.describe()} Explained at α=2.",
 # %% [markdown]
 # ### Fig. 2
 #
-# So as not to pick the prettiest, we sort the right decisions by confidence and draw the middle
-# one. Below it is the middle one of the wrong decisions. Each is drawn the paper's way, and ours.
+# So as not to pick the prettiest, we sort the correct decisions by confidence and draw the middle
+# one. Beside it is the middle one of the wrong decisions.
 
-# %%
+# %% tags=["folded"]
 ranked = bilinear.confidence.sort_values(kind="stable").index
 middle = {
     outcome: indices[len(indices) // 2]
@@ -351,20 +358,19 @@ middle = {
     if len(indices := ranked[bilinear.right[ranked] == right])
 }
 
-# %% tags=["photos"]
-fig2, panels = style.subfigures(2, 2, size=(12.6, 15))
-for row, (outcome, index) in zip(panels, middle.items(), strict=False):
+# %% tags=["photos", "folded"]
+fig2, panels = style.subfigures(1, 2, size=(12.6, 7.8))
+for panel, (outcome, index) in zip(panels, middle.items(), strict=False):
     image, label = test_set[index]
     truth = outcome if outcome == "right" else f"wrong: it is {test_set.class_names[label]}"
-    for panel, (way, options) in zip(row, WAYS.items(), strict=True):
-        e = explainer.explain(image, **options)
-        e.plot_matches(figure=panel)
-        panel.suptitle(f"{e.title} ({truth})\nby {way}", weight="bold", fontsize=11)
+    e = explainer.explain(image, **PAPERS_WAY)
+    e.plot_matches(figure=panel)
+    panel.suptitle(f"{e.title}\n({truth})", weight="bold", fontsize=12)
 show_figure(study, fig2, "alpha_fig2", f"{SETUP.describe()} α=2.", photo=True)
 
 # %% [markdown]
 # The same sum answers two more questions: what speaks *against* a class, and why this class *rather
-# than* the runner-up. Here they are for the least confident decision, with heat maps of γ. In the
+# than* the runner-up. Here they are for the least confident decision, with contours of γ. In the
 # second, a photo of a third class can count too, if it lowers the rival more than the winner.
 
 # %% tags=["photos"]
@@ -374,43 +380,50 @@ contrast_figure, (left, right_panel) = style.subfigures(1, 2, size=(12.6, 7.6))
 explainer.explain(doubtful, against=True).plot_matches(heatmaps=True, figure=left)
 explainer.explain(doubtful, versus=runner_up).plot_matches(heatmaps=True, figure=right_panel)
 heat_key = (
-    "α=2. Red raises the score and blue lowers it, each photo on its own scale. "
+    "α=2. Red contours raise the score and dashed blue ones lower it, each photo on its own scale. "
     "The large photo adds up the five shown."
 )
 show_figure(study, contrast_figure, "alpha_contrast", f"{SETUP.describe()} {heat_key}", photo=True)
 
 # %% [markdown]
-# ## How far off is Eq. 4 beyond its premise, and does the ranking depend on the photo?
+# ## Does the extension matter?
 #
-# Eq. 4 has other units than the score, which would be harmless if the two were proportional. And a
-# ranking explains *this* photo only if it changes with the photo.
+# Without the factors in $M$, Eq. 4 has other units than the score. That would be harmless if the
+# two were proportional, but they are not.
 
-# %%
-RANKINGS = ["specific\n(our default)", "exact\ninfluence", "Eq. 4\ninfluence"]
-tops = pd.DataFrame(list(bilinear.tops), columns=RANKINGS)
-
-checks, (scatter, distinct, fixed) = style.subplots(1, 3, size=(12, 3.9))
-scatter.scatter(bilinear.score, bilinear.eq4_score, s=8, color=style.ORANGE)
-scatter.set(xlabel="logit − bias", ylabel="sum of Eq. 4", title="The predicted class's score")
-colours = [style.BLUE, style.SKY, style.ORANGE]
-distinct.bar_label(distinct.bar(RANKINGS, tops.nunique(), color=colours))
-distinct.margins(y=0.1)
-distinct.set(ylabel="training images", title="Different images ranked first")
-by_beta = [estimate(100 * (tops[name] == bilinear.largest_beta)) for name in RANKINGS]
-fixed.bar(RANKINGS, [e.mean for e in by_beta], yerr=[e.margin for e in by_beta], color=colours)
-fixed.set(ylabel="test images (%)", ylim=(0, 100), title="The first is just the class's largest β")
-tested = f"{len(bilinear)} test images; 95% intervals over them."
+# %% tags=["folded"]
+checks, scatter = style.subplots(size=(7, 4.2))
+scatter.scatter(bilinear.score, bilinear.eq4_score, s=12, color=style.ORANGE)
+scatter.set(xlabel="the predicted class's logit, less its bias", ylabel="the sum of Eq. 4's terms")
+tested = f"{len(bilinear)} test photos."
 show_figure(study, checks, "alpha_influence_checks", f"{SETUP.describe()} α=2. {tested}")
+
+# %% [markdown]
+# A ranking of training images explains *this* photo only if it changes with the photo. So we count
+# how many different images each ranking puts first, and how often its first is simply the one with
+# the class's largest β.
+
+# %% tags=["folded"]
+RANKINGS = ["specific influence (our default)", "influence", "influence by Eq. 4 (the paper's)"]
+tops = pd.DataFrame(list(bilinear.tops), columns=RANKINGS)
+is_largest_beta = 100 * tops.eq(bilinear.largest_beta, axis=0)
+variety = {
+    f"different first images, for {len(tops)} photos": tops.nunique(),
+    "the first has the largest β (%)": is_largest_beta.apply(lambda each: f"{estimate(each):.0f}"),
+}
+show_table(study, pd.DataFrame(variety).rename_axis("ranking"), "alpha_influence_rankings")
 
 # %% [markdown]
 # ## Do the compact forms find the same match?
 #
-# A sketch adds unrelated entries of $A$ together. Its γ still add up, but may point elsewhere. For
-# each test photo we take the full form's top training image, and ask each compact form for its
-# strongest pair there. We also ask whether it would have ranked that image first.
+# The full matrix $A$ is large, so it is often [compressed by a random
+# sketch](05_alpha_pooling.ipynb), which adds unrelated entries together. The square root can come
+# before or after that. The γ of these compact forms still add up, but may point elsewhere. For each
+# test photo we take the full form's top training image, and ask each compact form for its strongest
+# pair there. We also ask whether it would have ranked that image first.
 
 
-# %%
+# %% tags=["folded"]
 def compare_with_full(run: Run, job: Job) -> list[Row]:
     """One row: how often a compact form is right and agrees with the full one, in percent."""
     explainer = fitted(run)
@@ -442,7 +455,7 @@ hash_seeds = study.knob("seeds", quick=1, standard=3, paper=5)
 sketched = [Run(dim=8192, norm=norm, seed=seed) for seed in range(hash_seeds) for norm in ORDERS]
 compact = sweep(study, "compact", sketched, network, compare_with_full)
 
-# %%
+# %% tags=["folded"]
 COLUMNS = ["test accuracy", "same top image", "same strongest pair", "negative γ"]
 agreement = compact.groupby(compact.norm.map(ORDERS))[COLUMNS].agg(lambda v: f"{estimate(v)}")
 say(f"In percent, with 8,192 buckets at α=2, with 95% intervals over {hash_seeds} draws of hashes:")
@@ -455,43 +468,34 @@ show_table(study, agreement.rename_axis("order"), "alpha_compact_matches")
 # photo with the median growth, among those that both models get right, and then measure all of
 # them.
 
-# %% tags=["photos"]
-growth = (by_alpha[3].share - by_alpha[1].share)[by_alpha[1].right & by_alpha[3].right]
+# %% tags=["photos", "folded"]
+growth = (by_alpha[3].eq4_share - by_alpha[1].eq4_share)[by_alpha[1].right & by_alpha[3].right]
 median_photo = test_set[growth.sort_values(kind="stable").index[len(growth) // 2]][0]
-fig7, quarters = style.subfigures(2, 2, size=(12.6, 15))
-for column, alpha in zip(quarters.T, (1.0, 3.0), strict=True):
-    for panel, (way, options) in zip(column, WAYS.items(), strict=True):
-        explained = fitted(Run(alpha)).explain(median_photo, **options)
-        explained.plot_matches(figure=panel)
-        panel.suptitle(f"α={alpha:g}: {explained.title}\nby {way}", weight="bold", fontsize=11)
+fig7, halves = style.subfigures(1, 2, size=(12.6, 7.6))
+for panel, alpha in zip(halves, (1.0, 3.0), strict=True):
+    explained = fitted(Run(alpha)).explain(median_photo, **PAPERS_WAY)
+    explained.plot_matches(figure=panel)
+    panel.suptitle(f"α={alpha:g}: {explained.title}", weight="bold", fontsize=12)
 show_figure(study, fig7, "alpha_fig7", SETUP.describe(), photo=True)
 
-# %%
-shares_figure, (by_eq4, by_exact) = style.subplots(1, 2, size=(10, 3.9))
-for axes, column, colour, title in [
-    (by_eq4, "eq4_share", style.ORANGE, "By Eq. 4, as in the paper"),
-    (by_exact, "share", style.BLUE, "By the exact γ"),
-]:
+# %% tags=["folded"]
+shares_figure, axes = style.subplots(size=(7.5, 4.2))
+for column, method in [("eq4_share", "Eq. 4"), ("share", "exact γ")]:
     points = [estimate(rows[column]) for rows in by_alpha.values()]
-    style.band(axes, list(by_alpha), points, colour, marker=".", label="mean of our test images")
-    axes.set(
-        xlabel="α",
-        xticks=list(by_alpha),
-        ylabel="top match's share of the support (%)",
-        title=title,
-    )
-by_eq4.plot([1, 3], [11.2, 23.2], color=style.INK, label="the paper's one bird", **style.PAPER_MARK)
-by_eq4.legend()
-for axes in (by_eq4, by_exact):
-    axes.set_ylim(0)
-show_figure(study, shares_figure, "alpha_fig7_shares", f"{SETUP.describe()} {tested}")
+    style.band(axes, list(by_alpha), points, style.colour(method), marker=".", label=f"by {method}")
+axes.plot([1, 3], [11.2, 23.2], color=style.INK, label="the paper's one bird", **style.PAPER_MARK)
+axes.set(xlabel="α", xticks=list(by_alpha), ylabel="the top match's share (%)", ylim=(0, None))
+axes.legend()
+spread = f"Means and 95% intervals over {tested}"
+show_figure(study, shares_figure, "alpha_fig7_shares", f"{SETUP.describe()} {spread}")
 
 # %% [markdown]
 # ## Reasons: start from the test photo
 #
-# Those pictures are exact, and yet say little. The paper picks training images first. But a photo's
-# β is large when it is hard to fit, which has nothing to do with this decision. And each photo's
-# strongest pair tends to be what all birds share, which the other classes' photos then cancel.
+# Even with exact terms, such pictures say little. The paper picks training images first. But a
+# photo's β is large when it is hard to fit, which has nothing to do with this decision. And each
+# photo's strongest pair tends to be what all birds share, which the other classes' photos then
+# cancel.
 #
 # So let the cancelling happen first. Write $\tilde\phi_j$ for location $j$'s term in the test
 # descriptor, and sum γ over everything but $j$:
@@ -533,14 +537,15 @@ show_figure(
 )
 
 # %% [markdown]
-# Only now do we ask which training photos taught that region. Let $r$ be the sum of its terms, less
-# its part along the mean descriptor $\bar z$, which every photo has. Among the class's photos,
-# those with a large $\langle z_k, r \rangle$ probably hold the region. We run the best six
-# through the backbone again, and rank them by their best location, $\max_i \langle \phi_{ki}, r
-# \rangle$. That location is the crop in the picture.
+# Only now do we ask which training photos taught that region. Add up $\tilde\phi_j$ over the
+# region, and project out the mean descriptor $\bar z$, which every photo shares. Call the result
+# $r$. Among the class's photos, those with a large $\langle z_k, r \rangle$ probably hold the
+# region. We run the best six through the backbone again, and rank them by their best location,
+# $\max_i \langle \phi_{ki}, r \rangle$. That location is the crop in the picture.
 #
-# Here is the middle wrong decision. Asking for the lead over the true class shows what misled the
-# model, and `against` shows what spoke for the truth.
+# Here is the wrong decision from Fig. 2, explained three ways. First: what speaks for the predicted
+# class? Second: what favours it over the true class, and so misled the model? Third: what favours
+# the true class?
 
 # %% tags=["photos"]
 hard_photo, true_class = test_set[middle.get("wrong", middle["right"])]
@@ -556,11 +561,11 @@ show_figure(study, reasons_figure, "reasons_birds", f"{SETUP.describe()} α=2.",
 #
 # ## What held
 
-# %%
+# %% tags=["folded"]
 same_pair = {norm: estimate(rows["same strongest pair"]) for norm, rows in compact.groupby("norm")}
 specific_tops, influence_tops, eq4_tops = (tops[name] for name in RANKINGS)
 say(
-    f"- **Beyond its premise, Eq. 4 does not add up to the score.** Its sum for the predicted "
+    f"- **After a root and L2, Eq. 4 no longer adds up to the score.** Its sum for the predicted "
     f"class has a correlation of {bilinear.score.corr(bilinear.eq4_score):.2f} with the real one. "
     f"It favours another class for {1 - bilinear.eq4_same_class.mean():.0%} of the photos (biases "
     f"aside), and names another top training image for "
@@ -573,9 +578,20 @@ say(
 )
 
 # %% [markdown]
-# For Eq. 4 we fit the toy's last layer directly on the pool, as its premise asks.
+# ## To try
+#
+# - Pass `order="influence"` to `explain` for several photos of one class, and watch the same
+#   training images come back in `plot_matches()`.
+# - In a new cell, call `Explainer.fit(explainer.net, train_set, l2=1e-3)`. A larger λ evens out β,
+#   so the ranking leans on likeness alone.
 
-# %%
+# %% [markdown]
+# ## Appendix: the paper's claims, one by one
+#
+# We check Eq. 4 under its own condition, with the toy's last layer fitted directly on the pool. The
+# error that remains is the solver's.
+
+# %% tags=["folded"]
 claims, direct = Claims(study), fit_dual(pooled[:12], labels, l2=L2)
 optimal = (F.one_hot(labels) - direct.logits(pooled[:12]).softmax(1)).T @ pooled[:12] / (L2 * 12)
 by_images = (pooled[:12] @ pooled[12]) @ direct.beta
@@ -589,7 +605,7 @@ claims.equation("Alpha Eq. 4", says, by_pairs, optimal @ pooled[12])
 setting = Setting(SETUP.briefly(), SETUP.papers_own)
 says, what = "A few regions weigh much", "the top match's share at α=2, in %"
 found = estimate(bilinear.eq4_share)
-claims.add("Alpha Fig. 2", says, what, found, "higher", setting, "alpha_fig2.png", bound=10)
+claims.add("Alpha Fig. 2", says, what, found, "higher", setting, "alpha_fig2.jpg", bound=10)
 says, where = "A larger α concentrates the evidence", (setting, "alpha_fig7_shares.png")
 for column, by, test in [
     ("eq4_share", "Eq. 4", {"claimed": 23.2 - 11.2}),
@@ -599,11 +615,3 @@ for column, by, test in [
     found = estimate(by_alpha[3][column] - by_alpha[1][column])
     claims.add("Alpha Fig. 7", f"{says}, by {by}", what, found, "higher", *where, **test)
 claims.show()
-
-# %% [markdown]
-# ## To try
-#
-# - Pass `order="influence"` to `explain` for several photos of one class, and watch the same
-#   training images come back in `plot_matches()`.
-# - In a new cell, call `Explainer.fit(explainer.net, train_set, l2=1e-3)`. A larger λ evens out β,
-#   so the ranking leans on likeness alone.

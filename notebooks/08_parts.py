@@ -9,19 +9,21 @@
 # %% [markdown]
 # # Which parts of a bird decide?
 #
-# Every match joins a place in the test photo to a place in a training photo. Sort the places into
-# head, belly and so on, and the matches add up to a small matrix of parts against parts. Simon et
-# al. read three things from it: a deeper backbone, a larger α and fine-tuning each move the weight
-# from the background to the head. We check the tool on drawn birds, where we know the answer, and
-# then repeat their Figs 3, 8 and 9 with VGG16, on **20 of CUB's 200 classes**.
+# With [α-pooling](05_alpha_pooling.ipynb), a classifier's score is [a sum of
+# matches](07_influence.ipynb), each between a place in the test photo and a place in a training
+# photo. Sort the places into head, belly and background, and the matches add up to a 3×3 matrix of
+# parts against parts. Simon et al. read three things from it: a deeper backbone, a larger α and
+# fine-tuning each move weight from the background to the bird's head. We check their measure on
+# synthetic birds, where we know the answer. Then we repeat their Figs 3, 8 and 9 with VGG16, on
+# **20 of the 200 species** of the CUB data set.
 #
-# In short: by the paper's measure, a larger α and a deeper backbone both move much of the weight
-# from the background to the head, as it says. Fine-tuning the last block moves a little the other
-# way. But that measure shows what two photos have in common, not what decided: it picks the head
-# even when the class is drawn on the belly. In the whole score, head against head leads at every α.
+# In short: by the paper's measure, a larger α and a deeper backbone do move much weight to the
+# head, while our fine-tuning does not. But that measure shows what two photos have in common, not
+# what decided: it picks the head even when only the belly tells the classes apart. Measured by the
+# whole score, the head leads at every α, and a larger α does not add to its share.
 #
 # With the stored results this notebook takes about a minute, and its first figure needs the data
-# set. Each sweep prints how long it took to measure.
+# set. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -30,7 +32,7 @@ retrain = False
 executor = "in-process"  # or "local" or "slurm", through submitit
 threads = 1  # per run
 
-# %%
+# %% tags=["folded"]
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -39,7 +41,6 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 import torch
-from matplotlib.colors import CenteredNorm, PowerNorm
 from matplotlib.patches import Patch
 from torch import Tensor, nn
 from torch.testing import assert_close
@@ -53,7 +54,7 @@ from lab.runs.training import Job, Row, mixed_precision
 from lab.runs.two_step import Recipe, TwoSteps
 from lab.show import style
 from lab.show.claims import Claims, Setting
-from lab.show.display import say, show_figure, show_paper_runs, show_table
+from lab.show.display import save_table, say, show_figure, show_paper_runs, show_table
 from lab.show.stats import estimate
 from orderless import AlphaNet, Explainer
 from orderless.influence import Parts, fit_dual, part_matrix
@@ -64,10 +65,10 @@ _ = torch.manual_seed(0)
 # %% [markdown]
 # ## From pairs to parts
 #
-# [The influence notebook](07_influence.ipynb) splits a training image's influence into a term
-# $\gamma_{ij}$ for each of its locations $i$ and each test location $j$. Let $m_{qi}$ be how much
-# of location $i$ lies in the training image's part $q$, and $\tilde m_{pj}$ the same for the test
-# image. The contribution of a pair of parts is
+# A training image's *influence* is what it adds to the score. [The influence
+# notebook](07_influence.ipynb) splits it into a term $\gamma_{ij}$ for each of its locations $i$
+# and each test location $j$. Let $m_{qi}$ be how much of location $i$ lies in the training image's
+# part $q$, and $\tilde m_{pj}$ the same for the test image. The contribution of a pair of parts is
 #
 # $$C_{pq} = \sum_{i,j} \tilde m_{pj} \, m_{qi} \, \gamma_{ij}.$$
 #
@@ -85,8 +86,9 @@ by_pairs = m @ toy.gamma(toy_image, index=0, target=0).T @ m.T
 by_pairs
 
 # %% [markdown]
-# We need not form the pairs. $\gamma_{ij}$ is $\beta$ times an inner product $\langle \phi_i,
-# \tilde\phi_j \rangle$ of two locations' terms in their descriptors, so the sums move inside:
+# We need not form the pairs. $\gamma_{ij}$ is the training image's coefficient $\beta$ times an
+# inner product $\langle \phi_i, \tilde\phi_j \rangle$ of two locations' terms in their descriptors,
+# so the sums move inside:
 #
 # $$C_{pq} = \beta \, \Big\langle \sum_i m_{qi} \phi_i, \;
 # \sum_j \tilde m_{pj} \tilde\phi_j \Big\rangle.$$
@@ -142,7 +144,7 @@ BIRDS = study.pick(
     quick=Task("drawn", 96), standard=Task("cub-20", 448, (30, 10)), paper=Task("cub", 448)
 )
 
-# %% tags=["photos"]
+# %% tags=["photos", "folded"]
 shown_birds = BIRDS.load().test
 TINTS = torch.tensor([style.RED, style.YELLOW])
 
@@ -163,15 +165,17 @@ show_figure(study, masks_figure, "alpha_part_masks", masks_footer, photo=True)
 #
 # ## Three measures
 #
-# - **The paper's.** For each test photo, take the ten training photos with the most influence on
-#   the predicted class, and add up their matrices. The paper words this in three ways; we read it
-#   as Eq. 5's kernel, without β or the normalisation.
-# - **The same ten photos, exactly.** Add up their γ instead.
-# - **The whole score.** Add up the γ of *all* training photos, those that speak against the class
-#   included. This matrix sums to the logit, less its bias.
+# Which training photos should we add up? We compare the paper's choice with two others.
 #
-# We divide each matrix by its total, and average over the test photos. The share of the **area** is
-# what a matrix would show if all locations counted alike.
+# - **The paper's measure** takes the ten training photos with the most influence on the predicted
+#   class. It adds up their raw similarities to the test photo, which is how we read its text:
+#   without β, and before the descriptors are normalised.
+# - **Ten photos, exactly** takes the same ten, but adds up their γ.
+# - **The whole score** adds up the γ of *all* training photos, also those that speak against the
+#   class. This matrix sums to the logit, less its bias.
+#
+# We divide each matrix by its total, and average over the test photos. For reference we also note
+# each entry's share of the **area**, which is what it would get if all locations counted alike.
 
 
 # %%
@@ -263,11 +267,7 @@ def measured(name: str, runs: dict[str, Run]) -> dict[str, pd.DataFrame]:
     return {title: sweep(study, name, [run], network, measure) for title, run in runs.items()}
 
 
-# %% [markdown]
-# Each matrix has the test photo's parts as rows and the training photos' as columns. Beside a row's
-# name stands its sum, which is that part's whole share.
-
-# %%
+# %% tags=["folded"]
 MEASURES = {
     "Eq. 5": "The paper's measure",
     "exact": "Ten photos, exactly",
@@ -285,38 +285,31 @@ def share(photos: pd.DataFrame, measure: str, part: str) -> np.ndarray:
     return matrices(photos, measure)[:, PARTS.index(part), PARTS.index(part)]
 
 
-def draw(columns: dict[str, pd.DataFrame], name: str, footer: str) -> None:
-    """A row for each measure and a column for each model; then the last minus the first."""
-    figure, grid = style.subplots(3, len(columns) + 1, size=(3.6 * len(columns) + 3.6, 8.8))
-    for (*row, last), measure in zip(grid, MEASURES, strict=True):
-        means = {title: matrices(photos, measure).mean(0) for title, photos in columns.items()}
-        shading = PowerNorm(0.6, vmin=0, vmax=np.max([*means.values()]), clip=True)
-        for axes, (title, mean) in zip(row, means.items(), strict=True):
-            draw_matrix(axes, mean, f"{title}\n{MEASURES[measure]} (%)", "", "Blues", shading)
-        before, *_, after = means.values()
-        change = after - before
-        both_ways = CenteredNorm(halfrange=max(5, abs(change).max()))
-        draw_matrix(last, change, "Last minus first\n(points)", "+", "RdBu_r", both_ways)
-        row[0].set_ylabel("test part")
-    photos = [*columns.values()][-1]
-    areas = [f"{share(photos, 'area', part).mean():.1f}%" for part in PARTS]
-    sample = f"Means over {len(photos)} test photos. By area, the diagonal is {', '.join(areas)}."
-    show_figure(study, figure, name, f"{footer} {sample}")
-
-
-def draw_matrix(axes: Any, matrix: np.ndarray, title: str, sign: str, cmap: str, norm: Any) -> None:
-    names = [f"{part}\n{total:{sign}.0f}" for part, total in zip(PARTS, matrix.sum(1), strict=True)]
-    look = {"xticklabels": PARTS, "yticklabels": names, "cmap": cmap, "norm": norm}
-    sns.heatmap(matrix, annot=True, fmt=f"{sign}.1f", cbar=False, ax=axes, **look)
-    axes.set(title=title, xlabel="training part")
-    axes.tick_params(rotation=0)
+def compare(models: dict[str, pd.DataFrame], name: str, about: str, paper: dict[str, list]) -> None:
+    """Two entries of each model's matrix. `paper` has a part's published share in each model."""
+    figure, panels = style.subplots(1, 2, size=(10, 4.4), sharey=True)
+    for axes, measure in zip(panels, ["Eq. 5", "score"], strict=True):
+        for part, colour in [("head", style.RED), ("background", style.BLUE)]:
+            points = [estimate(share(photos, measure, part)) for photos in models.values()]
+            style.band(axes, [*models], points, colour, marker="o", label=f"{part} with {part}")
+            if measure == "Eq. 5" and part in paper:
+                axes.plot([*models], paper[part], color=colour, **style.PAPER_MARK)
+        axes.set(title=MEASURES[measure])
+        axes.margins(x=0.2)
+    panels[0].set(ylabel="share of the matrix (%)", ylim=(0, None))
+    if paper:
+        panels[0].plot([], [], color=style.GREY, label="in the paper", **style.PAPER_MARK)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    count = len(next(iter(models.values())))
+    show_figure(study, figure, name, f"{about} Means and 95% intervals over {count} test photos.")
 
 
 # %% [markdown]
 # ## A check with a known answer
 #
-# A drawn bird's class is the colour of the bars on one part. All else is random. If the matrix
-# means anything, moving the bars from the head to the belly must move the weight with them.
+# We draw cartoon birds whose class is the colour of the bars on one part. All else is random. If
+# the matrix means anything, moving the bars from the head to the belly must move the weight with
+# them.
 
 # %%
 DRAWN_SIZE = study.pick(quick=256, standard=448, paper=448)
@@ -324,8 +317,17 @@ CUES = {"head": "drawn", "belly": "drawn-belly"}
 cued = measured(
     "drawn", {f"Bars on the {part}": Run(Task(data, DRAWN_SIZE)) for part, data in CUES.items()}
 )
+
+# %% tags=["folded"]
+drawn_figure, panels = style.subplots(1, 2, size=(9, 4.3), sharey=True)
+for axes, kind in zip(panels, ["Eq. 5", "score"], strict=True):
+    mean = pd.DataFrame(matrices(cued["Bars on the belly"], kind).mean(0), PARTS, PARTS)
+    sns.heatmap(mean, annot=True, fmt=".0f", cmap="RdBu_r", vmin=-80, vmax=80, cbar=False, ax=axes)
+    axes.set(title=f"{MEASURES[kind]} (%)", xlabel="part of the training photos")
+panels[0].set_ylabel("part of the test photo")
+drawn_figure.suptitle("Only the belly tells these birds apart. Which measure notices?")
 drawn_footer = f"Synthetic drawn birds. Frozen {Run.backbone} at {DRAWN_SIZE} pixels, α=2."
-draw(cued, "alpha_parts_drawn", drawn_footer)
+show_figure(study, drawn_figure, "alpha_parts_drawn", drawn_footer)
 
 # %%
 for (cue, photos), other in zip(zip(CUES, cued.values(), strict=True), reversed(CUES), strict=True):
@@ -340,18 +342,18 @@ say(
 )
 
 # %% [markdown]
-# The whole score follows the bars, and we assert that. The other two measures need not. They count
-# only photos that support the class, so they find what those have *in common* with the test photo.
-# Every drawn bird has the same black eye and beak, which match well and tell no class from another.
-# The photos of the other classes match them just as well, with a negative β, and take that share
-# away again. So read the paper's matrices as likeness, and the last row as what decided.
+# The whole score follows the bars, and the paper's measure does not. It counts only photos that
+# support the class, so it finds what those have *in common* with the test photo. Every drawn bird
+# has the same black eye and beak, which match well and tell no class from another. In the whole
+# score, the other classes' photos match them just as well but with a negative β, which cancels that
+# share. So in the figures below, read the left panel as similarity, and the right as what decided.
 
 # %% [markdown]
 # ## Fig. 3: two backbones
 #
-# The paper finds 25% for head against head in VGG16 (42% elsewhere in its text), and 31% for
-# background against background in the shallower VGG-M (42% in the caption). timm has no VGG-M. In
-# its place stands VGG16 without its last three convolutions, or in the `paper` profile VGG11.
+# The paper compares VGG16 with the shallower VGG-M. It gives 25% for head with head in VGG16, and
+# 31% for background with background in VGG-M; elsewhere it says 42% for each. We have no pretrained
+# VGG-M, so our shallow backbone is VGG16 without its last three convolutions.
 
 # %%
 SETTING = f"{BIRDS.describe()}, at {BIRDS.size} pixels, sketched to 8,192 entries."
@@ -359,25 +361,25 @@ SHALLOW = study.pick(
     quick=Run(seed=1), standard=Run(trunk_only=True), paper=Run(backbone="vgg11.tv_in1k")
 )
 shallow = SHALLOW.backbone + ", cut short" * SHALLOW.trunk_only
-backbones = measured("birds", {f"shallow: {shallow}": SHALLOW, f"deep: {Run.backbone}": Run()})
-theirs = "In the paper, VGG-M has 31% background, and VGG16 25% head."
-draw(backbones, "alpha_fig3", f"{SETTING} Frozen backbones at α=2. {theirs}")
+backbones = measured("birds", {"shallow": SHALLOW, "deep": Run()})
+about = f"{SETTING} α=2. Shallow: {shallow}. Deep: {Run.backbone}."
+compare(backbones, "alpha_fig3", about, {"head": [np.nan, 25], "background": [31, np.nan]})
 
 # %% [markdown]
 # ## Fig. 8: a larger α
+#
+# In the paper, head with head grows from 9% at α=1 to 42% at α=2.
 
 # %%
 alphas = measured("birds", {f"α={alpha:g}": Run(alpha=alpha) for alpha in (1.0, 1.5, 2.0)})
-theirs = "In the paper, with VGG16, head against head grows from 9% to 42%."
-draw(alphas, "alpha_fig8", f"{SETTING} Frozen {Run.backbone}. {theirs}")
+compare(alphas, "alpha_fig8", f"{SETTING} Frozen {Run.backbone}.", {"head": [9, np.nan, 42]})
 
 # %% [markdown]
 # ## Fig. 9: fine-tuning
 #
-# We fine-tune with α fixed at 2, by the two steps of
-# [the fine-tuning notebook](10_fine_tuning.ipynb) and with its economies: in `standard`, only the
-# last block learns. Then we fit the last layer again. That notebook also explains the control with
-# weight decay alone.
+# We fine-tune VGG16's last three convolutions with α fixed at 2, by the recipe of [the fine-tuning
+# notebook](10_fine_tuning.ipynb), and then fit the last layer again. The paper fine-tunes the whole
+# network.
 
 # %%
 RECIPE = study.pick(
@@ -387,46 +389,54 @@ tuning = measured("birds", {"frozen": Run(), "fine-tuned": Run(recipe=RECIPE)})
 trained = (
     f"one run of {RECIPE.epochs} epochs, {'last block' if RECIPE.last_block else 'whole network'}"
 )
-draw(tuning, "alpha_fig9", f"{SETTING} {Run.backbone} at α=2; {trained}.")
+compare(tuning, "alpha_fig9", f"{SETTING} {Run.backbone} at α=2; {trained}.", {})
 
-# %%
+# %% tags=["folded"]
 tuned = tuning["fine-tuned"].iloc[0]
 assert tuned.beyond_decay > study.pick(quick=0.01, standard=1, paper=1)
 say(
     f"The training loss went from {tuned.losses[0]:.3f} in the first epoch to "
-    f"{tuned.losses[1]:.3f} in the last. Every convolution that learns ended at least "
-    f"{tuned.beyond_decay:.0f} times as far from the control as the control from its start."
+    f"{tuned.losses[1]:.3f} in the last. The backbone did learn: gradients moved each of those "
+    f"convolutions at least {tuned.beyond_decay:.0f} times as far as weight decay alone would."
 )
 
 # %% [markdown]
 # ## All in one table
 #
-# Shares in percent, with 95% intervals over the test photos.
+# These are the two entries by all three measures, in percent, with 95% intervals over the test
+# photos. [A CSV file](../figures/alpha_parts_matrices.csv) has the whole matrices.
 
 
-# %%
+# %% tags=["folded"]
 def summary(models: dict[str, pd.DataFrame]) -> pd.DataFrame:
     rows = {
-        title: {("accuracy", ""): f"{estimate(100 * photos.right)}"}
+        name: {("accuracy", ""): f"{estimate(100 * photos.right)}"}
         | {
-            (f"{part} with {part}", kind): f"{estimate(share(photos, kind, part))}"
+            (f"{part} with {part}", title): f"{estimate(share(photos, kind, part))}"
             for part in ("head", "background")
-            for kind in [*MEASURES, "area"]
+            for kind, title in (MEASURES | {"area": "Area"}).items()
         }
-        for title, photos in models.items()
+        for name, photos in models.items()
     }
-    return pd.DataFrame.from_dict(rows, orient="index")
+    return pd.DataFrame(rows)
 
 
 every = {
     **alphas,
     "α=2, fine-tuned": tuning["fine-tuned"],
-    f"α=2, {shallow}": backbones[f"shallow: {shallow}"],
+    f"α=2, {shallow}": backbones["shallow"],
 }
-show_table(study, summary(every).rename_axis(Run.backbone), "alpha_parts_table")
+show_table(study, summary(every), "alpha_parts_table")
+whole_matrices = {
+    (name, title): pd.DataFrame(matrices(photos, kind).mean(0), PARTS, PARTS).round(1)
+    for name, photos in every.items()
+    for kind, title in MEASURES.items()
+}
+levels = ["model", "measure", "test part"]
+save_table(study, pd.concat(whole_matrices, names=levels), "alpha_parts_matrices")
 
 
-# %%
+# %% tags=["folded"]
 def paper_summary(runs: pd.DataFrame) -> pd.DataFrame:
     stored = runs.groupby(["backbone", "alpha", runs.recipe.notna()])
     return summary({"{}, α={:g}, tuned: {}".format(*key): rows for key, rows in stored})
@@ -437,10 +447,25 @@ show_paper_runs(study, "birds", paper_summary)
 # %% [markdown]
 # ## What held
 #
-# We judge by the paper's own measure, and in the last row by the whole score. Each change is
-# paired by test photo. The intervals do not cover another fine-tuning run.
+# By its own measure, the paper is right about α and about depth: both move the matches from the
+# background to the head. But the synthetic birds show that this measure does not say what decided.
+# In the whole score, the head matters most already at α=1. Fine-tuning only the last block changed
+# little, which does not refute what the paper found for the whole network.
 
-# %%
+# %% [markdown]
+# ## To try
+#
+# - Take the breast out of `PART_OF`, and set `retrain`.
+# - Replace the ten photos by all of the predicted class's, and set `retrain`. Does the picture
+#   change?
+
+# %% [markdown]
+# ## Appendix: the paper's claims, one by one
+#
+# All rows but the last use the paper's measure. Each change is paired by test photo, and the
+# intervals do not cover another fine-tuning run.
+
+# %% tags=["folded"]
 claims = Claims(study)
 scale = f"{BIRDS.briefly()}, {Run.backbone}"
 for number, cause, models, setting, gain in [
@@ -461,10 +486,3 @@ claims.add(
     "Alpha Fig. 8", "α=2 in place of 1: more head, in the score", what, found, "higher", *where
 )
 claims.show()
-
-# %% [markdown]
-# ## To try
-#
-# - Take the breast out of `PART_OF`, and set `retrain`.
-# - Replace the ten photos by all of the predicted class's, and set `retrain`. Does the picture
-#   change?

@@ -9,17 +9,19 @@
 # %% [markdown]
 # # Does the best α measure how fine-grained a task is?
 #
-# In Fig. 6 of Simon et al., scenes do best at α=1.3, actions at 1.5 and birds at 2.5. They conclude
-# that finer tasks want a larger α, and that 1.5 is a good start anywhere. We repeat the sweep with
-# their backbone and head, on all of Stanford 40 and on **stand-ins for the other sets**. We add
-# aircraft, and put an interval on each best α.
+# [α-pooling](05_alpha_pooling.ipynb) turns a feature map into one vector. Its exponent α says how
+# far the strongest locations dominate: at α=1 all count alike, as in an average, and α=2 is
+# bilinear pooling. Simon et al. find that scenes are classified best at α=1.3, human actions at
+# 1.5, and bird species at 2.5. They conclude that finer tasks want a larger α, and that 1.5 is a
+# good start anywhere. We repeat that experiment, their Fig. 6, add aircraft, and put an interval on
+# each best α.
 #
-# In short: in part. Scenes do want a small α, and α=1.5 is a good start on all four sets. But the
-# other three curves have a flat top, so they have no one best α, and birds want no more than
-# actions do. On those three, α-pooling clearly beats a mean with the same root and L2.
+# In short: only in part. Scenes do want a small α, and α=1.5 is a good start on all four data sets.
+# But for actions, birds and aircraft, accuracy is flat over a wide range of α, so the best α does
+# not tell those tasks apart. On these three, α-pooling clearly beats the average.
 #
 # With the stored results the curves redraw in seconds. The photo figures at the end need the data
-# sets. Each sweep prints how long it took to measure, which is mostly VGG16's time.
+# sets. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -28,7 +30,7 @@ retrain = False
 executor = "in-process"  # or "local" or "slurm", through submitit
 threads = 1  # per run
 
-# %%
+# %% tags=["folded"]
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -51,23 +53,50 @@ from lab.show import style
 from lab.show.claims import Claims, Setting
 from lab.show.display import say, show_figure, show_paper_runs, show_table
 from lab.show.stats import Estimate, estimate, unpaired
-from orderless import AlphaNet, Explainer
+from orderless import AlphaNet, AlphaPool, Explainer
 from orderless.alpha import MeanPool
 from orderless.influence import fit_dual
 
 study = Study("09_granularity", profile, device, retrain, executor, threads)
 
 # %% [markdown]
+# ## Why the task might matter
+#
+# A kitchen is a kitchen all over the photo, but two warblers may differ only in a stripe above the
+# eye. Take a feature map with one channel and 49 locations. One of them, the stripe, has the value
+# 4, and the others have 1. With one channel, α-pooling is the mean of $y_i^\alpha$, so the stripe's
+# share of the result is
+#
+# $$\frac{4^\alpha}{4^\alpha + 48}.$$
+
+# %%
+stripe, rest = torch.full((1, 1, 1), 4.0), torch.ones(1, 1, 48)  # (batch, channels, locations)
+
+
+def stripes_share(alpha: float) -> float:
+    pool = AlphaPool(alpha, learn=False, eps=0)
+    return (pool(stripe) / 49 / pool([stripe, rest])).item()
+
+
+assert abs(stripes_share(2) - 16 / 64) < 1e-6
+{f"α={alpha}": f"{stripes_share(alpha):.0%}" for alpha in (1, 1.5, 2, 3, 4)}
+
+# %% [markdown]
+# At α=1 the stripe is drowned, and at α=4 it drowns everything else. So a task that turns on small
+# details should want a large α, and one that turns on the whole picture a small one. Does it?
+
+# %% [markdown]
 # ## The experiment
 #
-# As in the paper, VGG16 is frozen and sees 448 pixels, α is set by hand, and only the last layer is
-# fitted. The head is the authors': a sketch of 8,192 entries, the signed square root, then L2.
-# Beside it stands a plain mean with the same root and L2. We use all of Stanford 40, and every
-# photo of 20 birds and 20 aircraft. 15 Scenes stands in for MIT Indoor 67. The `paper` profile
-# takes the paper's sets whole.
+# As in the paper, a frozen VGG16 sees 448 pixels, α is set by hand, and only the last layer is
+# fitted. After the pool come the authors' three steps: a random *sketch* that compresses it to
+# 8,192 entries, a signed square root, and L2 normalisation. Our baseline is the plain average, with
+# the same root and normalisation.
 #
-# Two things depart from the paper. We take each photo's central square, or squeeze an aircraft into
-# one, and the backbone runs in bfloat16 where the processor has it.
+# Of the paper's three data sets we use one whole, the Stanford 40 actions. For birds we take 20 of
+# CUB's 200 species, and for scenes we take 15 Scenes instead of MIT Indoor 67. Our fourth set is 20
+# variants of FGVC-Aircraft. Unlike the paper, we cut each photo to its central square, or squeeze
+# it into one if it shows an aircraft. The backbone runs in bfloat16 where the processor has it.
 
 # %%
 TASKS = study.pick(
@@ -123,9 +152,10 @@ def network(run: Run, classes: int = 2) -> AlphaNet:
 
 
 # %% [markdown]
-# The effects are a point or two, which a few hundred test photos cannot show. So on the two small
-# sets we use a second split, which swaps the official one's sides as far as their sizes allow. Any
-# further pair would deal every class's photos anew, in the same numbers.
+# The effects are a point or two, which a few hundred test photos cannot show. So on birds and
+# aircraft we fit twice: once on the official split, and once with training and test photos swapped,
+# as far as their numbers allow. Below, each row is a split of eight photos, with 1 for a training
+# photo.
 
 
 # %%
@@ -146,19 +176,19 @@ def splits(labels: Tensor, official: int, count: int) -> Iterator[Tensor]:
         yield mask
 
 
-torch.stack([*splits(torch.tensor([0, 0, 1, 1, 0, 0, 1, 1]), official=4, count=4)]).int()
+torch.stack([*splits(torch.tensor([0, 0, 1, 1, 0, 0, 1, 1]), official=4, count=2)]).int()
 
 # %% [markdown]
-# Two settings could pass for an effect of α.
+# Two other settings could pass for an effect of α, so we vary them too.
 #
-# - **λ.** At small α all descriptors are alike, so the same penalty bites harder. We choose λ for
-#   each α and split, by cross-validation on that split's training photos. Beside it we show the
-#   authors' fixed λ.
-# - **ε.** The pool takes $(|y| + \varepsilon)^{\alpha - 1}$. Most features are exactly zero, and at
-#   α=1.25 our ε of $10^{-3}$ turns each zero into 0.18. On the birds we also try $10^{-6}$.
+# - **λ, the last layer's weight penalty.** At small α all photos pool to similar vectors, so the
+#   same penalty holds the layer back more. We choose λ anew for each α, by cross-validation on the
+#   training photos. We also try the authors' fixed λ.
+# - **ε, which keeps the pool's gradient finite.** The pool weights a feature $y$ by $(|y| +
+#   \varepsilon)^{\alpha - 1}$. Most features are exactly zero, and at α=1.25 our ε of $10^{-3}$
+#   gives each zero a weight of 0.18. On the birds we also try $10^{-6}$.
 #
-# Each photo's feature map is kept on disk as soon as it is made, so a run that is killed resumes
-# there.
+# The backbone is the slow part, so it runs once, and every α pools the same maps.
 
 
 # %%
@@ -206,14 +236,18 @@ faint = [replace(runs["birds"], alpha=alpha, eps=OTHER_EPS) for alpha in ALPHAS]
 other_eps = sweep(study, "epsilon", faint, network, measure)
 
 # %% [markdown]
-# ## A paired bootstrap
+# ## The curves
 #
-# We resample the test *photos*, each with its outcomes in all splits, and use the same resample at
-# every α. Each resample gives a whole curve, and so a best α. The intervals cover the choice of
-# test photos, but not that of the training photos or of the sketch's hashes.
+# Each data set gives a curve of accuracy against α. To see how much of its shape is luck, we draw
+# the test photos again with replacement, 2,000 times, and use each draw at every α. That gives
+# 2,000 curves, each with its own best α. The intervals cover the choice of test photos, but not
+# that of the training photos or of the sketch.
+#
+# The figure shows how many points each α loses beside the best one. If the paper is right, the
+# curves should peak further right as the task gets finer.
 
 
-# %%
+# %% tags=["folded"]
 def outcomes(rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     """(row, photo), twice: how often each photo that was tested came out right, and was tested."""
     right, tested = unpack(rows.right), unpack(rows.tested)
@@ -262,13 +296,7 @@ def best_alpha(curves: pd.DataFrame) -> pd.Series:
 
 accuracy = {name: resampled(main, name) for name in TASKS}
 
-# %% [markdown]
-# ## Fig. 6
-#
-# The paper divides each curve by its maximum, as on the left. That cancels the luck that all α
-# share, so those bands are much narrower than the ones in the middle.
-
-# %%
+# %% tags=["folded"]
 PAPER_BEST = {"scenes": 1.3, "actions": 1.5, "birds": 2.5}
 SETS = " ".join(f"{name.capitalize()}: {task.describe()}." for name, task in TASKS.items())
 MODEL = f"Frozen {Run.backbone} at {TASKS['birds'].size} pixels, sketched to 8,192 entries."
@@ -281,26 +309,29 @@ def draw(axes: Axes, curves: pd.DataFrame, name: str, **line: str) -> None:
     axes.fill_between(curves.columns, low, high, color=style.colour(name), alpha=0.13, linewidth=0)
 
 
-fig6, (relative, absolute, bests) = style.subplots(1, 3, size=(12.4, 4.6), width_ratios=[3, 3, 2])
+def below_the_best(curves: pd.DataFrame, reference: pd.DataFrame) -> pd.DataFrame:
+    """Each resample's accuracies, less its accuracy at the α where `reference` peaks."""
+    return curves.sub(reference[reference.loc[0].idxmax()], axis=0)
+
+
+LOSS = "accuracy minus that at the best α (points)"
+fig6, axes = style.subplots(size=(9, 5.2))
 for name, curves in accuracy.items():
-    draw(relative, curves.div(curves[curves.loc[0].idxmax()], axis=0), name, marker=".", label=name)
-    draw(absolute, curves, name, marker=".")
-    right, tested = outcomes(pd.DataFrame([outcome(main, name, None)]))
-    absolute.axhline(100 * right.sum() / tested.sum(), color=style.colour(name), linestyle=":")
-    best, low, high = interval(best_alpha(curves))
-    bests.plot([name, name], [low, high], color=style.colour(name))
-    bests.plot(name, best, "o", color=style.colour(name))
-marked = pd.Series({name: PAPER_BEST.get(name) for name in TASKS}, dtype=float)
-bests.plot(np.arange(len(marked)) + 0.2, marked, color=style.INK, label="paper", **style.PAPER_MARK)
-relative.set(xlabel="α", ylabel="accuracy over that at the best α", title="Normalised")
-absolute.set(xlabel="α", ylabel="test accuracy (%)", title="Absolute; dotted: the normalised mean")
-bests.set(ylabel="α", ylim=(0.4, 4.5), xlim=(-0.5, len(TASKS) - 0.5), title="The best α")
-relative.legend()
-bests.legend(loc="upper left")
-show_figure(study, fig6, "alpha_fig6", FOOTER)
+    draw(axes, below_the_best(curves, curves), name, marker=".", label=name)
+    if name in PAPER_BEST:
+        axes.plot(PAPER_BEST[name], 1.5, color=style.colour(name), **style.PAPER_MARK)
+axes.plot([], [], color=style.GREY, label="the paper's best α", **style.PAPER_MARK)
+axes.set(xlabel="α", ylabel=LOSS, ylim=(-12, 2.5))
+axes.legend(loc="lower center", ncols=2)
+show_figure(study, fig6, "alpha_fig6", f"{FOOTER} Losses of over 12 points are cut off.")
+
+# %% [markdown]
+# Scenes hardly care about α until it passes 1.5, and then lose. The other three gain several points
+# between α=1 and 1.5, and then stay level. The table has the numbers, with 95% intervals. Its last
+# row is biased against α=1.5, since the best α is picked on the very photos that score it.
 
 
-# %%
+# %% tags=["folded"]
 def summary(results: pd.DataFrame) -> pd.DataFrame:
     rows = {}
     for name in results.name.unique():
@@ -308,13 +339,13 @@ def summary(results: pd.DataFrame) -> pd.DataFrame:
         rows[name] = {
             "best α": shown(best_alpha(curves), ".3g"),
             "paper's best α": PAPER_BEST.get(name, ""),
-            "accuracy at 1.5 (%)": shown(curves[1.5]),
-            "1.5 minus the normalised mean": f"{gain(name, 1.5, None, results):+}",
-            "1.5 minus 1": shown(curves[1.5] - curves[1.0], "+.1f"),
-            "2 minus 1.5": shown(curves[2.0] - curves[1.5], "+.1f"),
-            "1.5 minus the best": shown(curves[1.5] - curves.max(axis=1), "+.1f"),
+            "accuracy at α=1.5 (%)": shown(curves[1.5]),
+            "α=1.5 minus the plain average (points)": f"{gain(name, 1.5, None, results):+}",
+            "α=1.5 minus α=1": shown(curves[1.5] - curves[1.0], "+.1f"),
+            "α=2 minus α=1.5": shown(curves[2.0] - curves[1.5], "+.1f"),
+            "α=1.5 minus the best α": shown(curves[1.5] - curves.max(axis=1), "+.1f"),
         }
-    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("data")
+    return pd.DataFrame(rows)
 
 
 show_table(study, summary(main), "alpha_fig6_table")
@@ -324,56 +355,57 @@ level = {
     for name, top in tops.items()
 }
 say(
-    f"{sum(ALPHAS[0] < top < ALPHAS[-1] for top in tops.values())} of the {len(tops)} best α lie "
-    "inside the grid. The α that are not clearly below the best are "
+    "These α are not clearly worse than the best: "
     + "; ".join(f"{', '.join(alphas)} for {name}" for name, alphas in level.items())
     + "."
 )
 
 # %% [markdown]
-# The last column flatters the best α, which is picked on the very photos that score it.
+# ## Do λ or ε shape the curves?
 #
-# ## What λ and ε do to the curve
+# If the rise from α=1 were an artefact of these settings, it would vanish when we change them. Each
+# panel measures from the peak of its solid curve.
 
-# %%
+# %% tags=["folded"]
 VARIANTS = {"chosen λ": "-", "fixed λ": "--"}
-variants_figure, panels = style.subplots(1, len(TASKS), size=(12.4, 4.2))
-for axes, name in zip(panels, TASKS, strict=True):
+variants_figure, panels = style.subplots(1, len(TASKS), size=(12.4, 4.4), sharey=True)
+for axes, (name, usual) in zip(panels, accuracy.items(), strict=True):
     for variant, dashes in VARIANTS.items():
-        draw(axes, resampled(main, name, variant), name, linestyle=dashes, label=variant)
+        losses = below_the_best(resampled(main, name, variant), usual)
+        draw(axes, losses, name, linestyle=dashes, label=variant)
     if name == "birds":
-        draw(axes, resampled(other_eps, name), name, linestyle=":", label="other ε")
+        losses = below_the_best(resampled(other_eps, name), usual)
+        draw(axes, losses, name, linestyle=":", label="smaller ε")
         axes.legend(loc="lower right")
-    axes.set(xlabel="α", title=name)
-panels[0].set_ylabel("test accuracy (%)")
-settings_key = f"The fixed λ is {Run.fixed_l2:g}; the other ε is {OTHER_EPS:g}, not {Run.eps:g}."
+    axes.set(xlabel="α", title=name, ylim=(-25, 3))
+panels[0].set_ylabel(LOSS)
+settings_key = f"The fixed λ is {Run.fixed_l2:g}; the smaller ε is {OTHER_EPS:g}, not {Run.eps:g}."
 show_figure(study, variants_figure, "alpha_fig6_settings", f"{FOOTER} {settings_key}")
 
-# %%
+# %% tags=["folded"]
 chosen_l2 = main[main.variant == "chosen λ"].explode("l2").l2.astype(float)
 gains = {v: [resampled(main, name, v).loc[0] for name in TASKS] for v in VARIANTS}
 rise = {v: np.mean([curve[2.0] - curve[1.0] for curve in curves]) for v, curves in gains.items()}
 at_an_end = chosen_l2.isin([Run.l2s[0], Run.l2s[-1]])
 say(
     f"Averaged over the data sets, α=2 leads α=1 by {rise['chosen λ']:+.1f} points with λ chosen, "
-    f"and by {rise['fixed λ']:+.1f} with λ fixed. Of the λ on offer, {Run.l2s[-1]:g} to "
-    f"{Run.l2s[0]:g}, those chosen run from {chosen_l2.min():g} to {chosen_l2.max():g}. "
-    f"{at_an_end.sum()} of {len(chosen_l2)} lie at an end."
+    f"and by {rise['fixed λ']:+.1f} with λ fixed. The cross-validation chose the largest or "
+    f"the smallest λ on offer in {at_an_end.sum()} of {len(chosen_l2)} fits."
 )
 
-# %%
+# %% tags=["folded"]
 show_paper_runs(study, "main", summary)
 
 # %% [markdown]
-# ## Figs 2 and 7, beyond birds
+# ## What a larger α looks at
 #
-# [The influence notebook](07_influence.ipynb) draws these two figures for birds. Here is the first
-# for the other data sets, and the second for a scene, as in the paper. So as not to pick the
-# prettiest, we take the middle one of the photos that were always right at α=2, and of those that
-# were always wrong.
+# A score can be [split into matches](07_influence.ipynb) between regions of the test photo and of
+# the training photos. The next figure shows the five strongest for one scene, at α=1 and at α=3,
+# like the paper's Fig. 7. So as not to pick the prettiest, we take the middle one, in file order,
+# of the test photos that both models get right.
 
 
-# %%
+# %% tags=["folded"]
 @Remembered
 def explainer_for(name: str, alpha: float) -> Explainer:
     photos = TASKS[name].load().train
@@ -382,60 +414,71 @@ def explainer_for(name: str, alpha: float) -> Explainer:
     return Explainer.fit(net, photos, l2=l2, class_names=photos.class_names, progress=False)
 
 
-def middle_photo(name: str, right: bool, alphas: list[float]) -> tuple[Tensor, int] | None:
-    """Of the official test photos that every split got right, or wrong, at all these α."""
+def middle_photo(name: str, alphas: list[float]) -> tuple[Tensor, int]:
+    """Of the official test photos that these α got right most often."""
     photos, test = TASKS[name].load()
     rows = pd.DataFrame([outcome(main, name, alpha) for alpha in alphas])
-    agreed = (unpack(rows.right) == right * unpack(rows.tested)).all(0)[len(photos) :]
-    return test[int(np.flatnonzero(agreed)[agreed.sum() // 2])] if agreed.any() else None
+    mistakes = (unpack(rows.tested) - unpack(rows.right)).sum(0)[len(photos) :]
+    candidates = np.flatnonzero(mistakes == mistakes.min())
+    return test[int(candidates[len(candidates) // 2])]
 
 
-OTHERS = [name for name in reversed(TASKS) if name != "birds"]
+OTHERS = [name for name in ("actions", "aircraft") if name in TASKS] or [*TASKS]
 PHOTO_SETS = " ".join(f"{name.capitalize()}: {TASKS[name].describe()}." for name in OTHERS)
 TITLE = {"weight": "bold", "fontsize": 12, "parse_math": False}
 
-# %% tags=["photos"]
-fig2, grid = style.subfigures(len(OTHERS), 2, size=(12.6, 7.5 * len(OTHERS)))
-for pair, name in zip(grid.reshape(-1, 2), OTHERS, strict=True):
-    explainer = explainer_for(name, 2.0)
-    for panel, right in zip(pair, (True, False), strict=True):
-        if example := middle_photo(name, right, [2.0]):
-            e = explainer.explain(example[0])
-            e.plot_matches(figure=panel)
-            truth = "right" if right else f"wrong: it is {explainer.class_names[example[1]]}"
-            panel.suptitle(f"{e.title}\n({truth})", **TITLE)
-show_figure(study, fig2, "alpha_fig2_other_sets", f"{PHOTO_SETS} {MODEL} α=2.", photo=True)
-
-# %% tags=["photos"]
+# %% tags=["photos", "folded"]
 fig7, halves = style.subfigures(1, 2, size=(12.6, 7.8))
+scene, _ = middle_photo("scenes", [1.0, 3.0])
 for panel, alpha in zip(halves, (1.0, 3.0), strict=True):
-    if example := middle_photo("scenes", True, [1.0, 3.0]):
-        e = explainer_for("scenes", alpha).explain(example[0])
-        e.plot_matches(figure=panel)
-        panel.suptitle(f"α={alpha:g}: {e.title}", **TITLE)
+    e = explainer_for("scenes", alpha).explain(scene)
+    e.plot_matches(figure=panel)
+    panel.suptitle(f"α={alpha:g}: {e.title}", **TITLE)
 scene_footer = f"{TASKS['scenes'].describe()}. {MODEL}"
 show_figure(study, fig7, "alpha_fig7_other_sets", scene_footer, photo=True)
 
 # %% [markdown]
-# And here are the same decisions as in Fig. 2, by their [reasons](07_influence.ipynb): the right
-# one on the left, and the wrong one on the right.
+# Here are an action and an aircraft at α=2, chosen in the same way, like the paper's Fig. 2.
 
-# %% tags=["photos"]
-reasons_figure, frames = style.explanations(len(OTHERS), 2)
-for row, name in enumerate(OTHERS):
-    explainer = explainer_for(name, 2.0)
-    for panel, right in zip(frames[2 * row :], (True, False), strict=False):
-        if example := middle_photo(name, right, [2.0]):
-            explainer.explain(example[0]).plot(figure=panel, label=example[1])
+# %% tags=["photos", "folded"]
+fig2, halves = style.subfigures(1, 2, size=(12.6, 7.8))
+examples = [explainer_for(name, 2.0).explain(middle_photo(name, [2.0])[0]) for name in OTHERS]
+for panel, example in zip(halves, examples, strict=True):
+    example.plot_matches(figure=panel)
+show_figure(study, fig2, "alpha_fig2_other_sets", f"{PHOTO_SETS} {MODEL} α=2.", photo=True)
+
+# %% [markdown]
+# Those matches start from the training photos, and tend to find one spot five times. Starting from
+# the test photo gives its [reasons](07_influence.ipynb): the regions that added most to the score.
+# Here are the same two decisions.
+
+# %% tags=["photos", "folded"]
+reasons_figure, frames = style.explanations(len(OTHERS))
+for panel, example in zip(frames, examples, strict=True):
+    example.plot(figure=panel)
 show_figure(study, reasons_figure, "reasons_other_sets", f"{PHOTO_SETS} {MODEL} α=2.", photo=True)
 
 # %% [markdown]
 # ## What held
 #
-# We test the paper's best α of each data set against its best α of another, photo by photo; 1.25 is
-# our grid's nearest to its 1.3. We call 1.5 a good start if it loses less than two points.
+# The paper's practical advice holds: α=1.5 is close to the best on every set. Its reading of α as a
+# measure of granularity holds only at the coarse end. Scenes want a smaller α than the rest, but we
+# cannot order actions, birds and aircraft.
 
-# %%
+# %% [markdown]
+# ## To try
+#
+# - Set `backbone` to `"vit_small_patch14_dinov2.lvd142m"` in `Run`. Its features are signed and
+#   never zero, so ε should stop mattering.
+# - Raise `SPLITS` for the birds, and see how much of their best α is the luck of one split.
+
+# %% [markdown]
+# ## Appendix: the paper's claims, one by one
+#
+# We test the paper's best α for each data set against its best α for another; 1.25 is our nearest
+# to its 1.3. We call 1.5 a good start if it loses less than two points.
+
+# %% tags=["folded"]
 claims = Claims(study)
 
 
@@ -448,7 +491,7 @@ for name, best, rival in [("scenes", 1.25, 2.5), ("actions", 1.5, 2.5), ("birds"
     if name in TASKS:
         says, what = (
             f"{name.capitalize()} do best near α={PAPER_BEST[name]}",
-            f"accuracy at {best} minus that at {rival}",
+            f"accuracy at α={best} minus that at {rival}, in points",
         )
         found = gain(name, best, rival)
         claims.add("Alpha Fig. 6", says, what, found, "higher", *where(name))
@@ -456,7 +499,7 @@ for finer, coarser in [("birds", "scenes"), ("actions", "scenes"), ("birds", "ac
     if {finer, coarser} <= TASKS.keys():
         says, what = (
             f"{finer.capitalize()} want a larger α than {coarser}",
-            "difference of their gains from 1.25 to 2.5",
+            "how many more points they gain from α=1.25 to 2.5",
         )
         found = unpaired(gain(finer, 2.5, 1.25), gain(coarser, 2.5, 1.25))
         claims.add("Alpha Fig. 6", says, what, found, "higher", *where(finer, coarser))
@@ -475,10 +518,3 @@ for name in TASKS:
     claims.add("Alpha, abstract", says, what, found, "higher", *where(name))
 claims.untested("Alpha Fig. 6", "VGG-M shows the same trend", "timm has no VGG-M")
 claims.show()
-
-# %% [markdown]
-# ## To try
-#
-# - Set `backbone` to `"vit_small_patch14_dinov2.lvd142m"` in `Run`. Its features are signed and
-#   never zero, so ε should stop mattering.
-# - Raise `SPLITS` for the birds, and see how much of their best α is the luck of one split.

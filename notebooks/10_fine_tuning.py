@@ -9,18 +9,20 @@
 # %% [markdown]
 # # Does a learned α beat bilinear pooling after fine-tuning?
 #
-# Table 1 of Simon et al. fine-tunes a VGG16 at two scales with a learned α, and beats bilinear
-# pooling by just over a point on birds and on aircraft. We repeat it with their recipe, but on **20
-# classes of each set, tuning only the last block**. Then we run its first step on all of Stanford
-# 40, beside the paper's 86.0%.
+# [α-pooling](05_alpha_pooling.ipynb) has an exponent α, and at α=2 it is bilinear pooling. Its
+# promise is that α need not be chosen: the network learns it along with its weights. In their Table
+# 1, Simon et al. fine-tune a VGG16 that way, and beat bilinear pooling by just over a point on
+# birds and on aircraft. We repeat their recipe, but on **20 classes of each set, and tuning only
+# the last three convolutions**. Then we see how near a frozen network comes to their 86.0% on the
+# Stanford 40 actions.
 #
-# In short: not in runs as short as ours. α creeps up from its start at 2, so the two heads end
-# level. Fine-tuning itself clearly helps on aircraft, but finds little left to learn on our birds.
-# On Stanford 40 the first step alone falls well short of both of the paper's figures, the 86.0% of
-# its table and the 83.5% of its text. A frozen ResNet-50 lands between them.
+# In short: learning α gains nothing in runs as short as ours. It starts at 2 and hardly moves, so
+# it ends level with bilinear pooling. Fine-tuning itself clearly helps on aircraft, but little on
+# our birds. On Stanford 40, a frozen VGG16 falls well short of the paper's figure, and a frozen
+# ResNet-50 comes close.
 #
-# With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
-# long it took to train.
+# With the stored results this notebook redraws in seconds, and needs no data. [How to read these
+# notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -31,7 +33,7 @@ threads = 1  # per run
 seeds = None  # on birds; None: the profile's number
 epochs = None  # of the whole network; None: the profile's number
 
-# %%
+# %% tags=["folded"]
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,7 +56,7 @@ from lab.show import style
 from lab.show.claims import Claims, Setting
 from lab.show.display import say, show_figure, show_paper_runs, show_table
 from lab.show.stats import Estimate, crossed, estimate
-from orderless import AlphaNet
+from orderless import AlphaNet, AlphaPool, param_groups
 from orderless.alpha import MeanPool
 from orderless.influence import describe_all, fit_dual
 
@@ -62,12 +64,40 @@ knobs = {"seeds": seeds, "epochs": epochs}
 study = Study("10_fine_tuning", profile, device, retrain, executor, threads, **knobs)
 
 # %% [markdown]
+# ## What it means to learn α
+#
+# α-pooling averages $y_a^{\alpha - 1} \, y_b$ over a map's locations, for each pair of channels $a$
+# and $b$. That is differentiable in α, so α is a parameter like any other. At α=2 the pool is
+# exactly the mean outer product:
+
+# %%
+feature_map = torch.tensor([[[4.0, 1.0, 1.0], [0.5, 2.0, 1.0]]])  # (batch, channels, locations)
+toy_pool = AlphaPool(alpha=2.0, eps=0)
+assert torch.allclose(toy_pool(feature_map), (feature_map @ feature_map.mT / 3).flatten(1))
+
+# %% [markdown]
+# Suppose that the loss wants the first channel to stand out more. Its largest value is 4, so a
+# higher power helps, and a step of gradient descent raises α.
+
+# %%
+toy_optimiser = torch.optim.SGD(param_groups(toy_pool, lr=1e-3, weight_decay=0))
+F.cross_entropy(toy_pool(feature_map), torch.tensor([0])).backward()
+toy_optimiser.step()
+assert toy_pool.alpha > 2
+toy_pool.alpha.detach()
+
+# %% [markdown]
+# So a network that starts at α=2 *is* a bilinear network at first. It can end up better only if α
+# travels, and we will watch whether it does.
+
+# %% [markdown]
 # ## The network
 #
-# The paper pools two scales together, with shorter sides of 560 and 224 pixels. Its head sketches
-# the pooled matrix to 8,192 entries, takes the signed square root, and normalises. Bilinear pooling
-# is the same head with α held at 2. The third head is a mean, with that same root and L2;
-# `standard` uses it on Stanford 40 alone.
+# The paper runs VGG16 on each photo at two sizes, 560 and 224 pixels, and pools the locations of
+# both together. A random *sketch* compresses the pooled matrix to 8,192 entries. A signed square
+# root, L2 normalisation and a linear layer follow. We call all that the **head**, and compare
+# three: α-pooling, bilinear pooling with α held at 2, and on Stanford 40 a plain mean with the same
+# root and normalisation.
 
 # %%
 TASKS = study.pick(
@@ -123,17 +153,17 @@ def network(run: Run, classes: int = 2, keep: bool = True) -> AlphaNet:
 # ([cvjena/alpha_pooling](https://github.com/cvjena/alpha_pooling)), which starts α at 2 although
 # their text recommends 1.5. [The parts notebook](08_parts.ipynb) shares the recipe.
 #
-# Every profile departs from that script in these ways:
+# We depart from that script in these details:
 #
 # - A photo is its central square, or squeezed into one if it shows an aircraft.
 # - The first step takes 20 epochs, over a fixed number of crops of each photo.
 # - A crop is a random square of at least half the area, enlarged, and mirrored or not.
 # - The weights are torchvision's, not Caffe's, and run in bfloat16 where the processor has it.
 #
-# `standard` also makes three economies. It takes 20 classes of each set. It takes far fewer than
-# the script's 50 epochs, and about as many steps on both sets. And **only the last block learns**,
-# which is VGG16's last three convolutions. So the activations that enter that block are computed
-# once, and a crop is cut from them: three quarters of each side, never mirrored.
+# To run on a CPU, we also make three larger cuts. We take 20 classes of each set. We train for 10
+# epochs on birds and 5 on aircraft, where the script takes 50. And **only the last block learns**,
+# which is VGG16's last three convolutions. The maps that enter that block are then computed once,
+# and each random crop is cut from them: three quarters of each side, never mirrored.
 
 # %%
 EPOCHS = {"birds": 10, "aircraft": 5}
@@ -145,14 +175,7 @@ def recipe_for(name: str) -> Recipe:
     return study.pick(quick=replace(economy, views=1), standard=economy, paper=Recipe(epochs))
 
 
-# %% [markdown]
-# Two things can go wrong in silence. One is a backbone that no gradient reaches. Weight decay moves
-# it all the same, so each run is compared with a control that takes the same steps with decay
-# alone. The other is a checkpoint that lacks some state, such as the sketch's hashes. So a tuned
-# net is saved, loaded into one with other hashes and an untuned backbone, and tested again.
-
-
-# %%
+# %% tags=["folded"]
 def marks(job: Job, net: AlphaNet, photos: Any) -> str:
     """A digit for each photo: 1 if the net gets it right, and 0 if not."""
     net.eval()
@@ -182,7 +205,7 @@ def reloaded(run: Run, job: Job, net: AlphaNet) -> AlphaNet:
 
 
 # %% [markdown]
-# A run marks each test photo right or wrong after either step, and notes α after every epoch.
+# A run takes both steps. It notes which test photos are right after each, and α after every epoch.
 
 
 # %%
@@ -221,7 +244,12 @@ runs = [
 ]
 main = sweep(study, "main", runs, network, fit)
 
-# %%
+# %% [markdown]
+# Before we compare heads, we rule out two silent failures. The backbone might get no gradient, and
+# move by weight decay alone. And a saved network might lack some state, such as the sketch's random
+# hashes.
+
+# %% tags=["folded"]
 tuned = main[(main.epoch > 0) & main.marks.notna()]
 saved = tuned.dropna(subset="reloaded_marks")
 assert len(tuned) and (tuned.beyond_decay > study.pick(quick=0.01, standard=1, paper=1)).all()
@@ -230,19 +258,19 @@ first_loss = main[main.epoch == 1].loss
 say(
     f"The second step starts from a training loss of {first_loss.min():.2f} to "
     f"{first_loss.max():.2f}, and ends at {tuned.loss.min():.2f} to {tuned.loss.max():.2f}. In all "
-    f"{len(tuned)} runs, every convolution that learns ended at least "
-    f"{tuned.beyond_decay.min():.0f} times as far from the control as the control from its start. "
-    "The checkpoint reloaded to the same right and wrong test photos."
+    f"{len(tuned)} runs, gradients moved each tuned convolution at least "
+    f"{tuned.beyond_decay.min():.0f} times as far as weight decay alone would. A network that was "
+    "saved and loaded again got the same test photos right."
 )
 
 # %% [markdown]
-# ## Table 1
+# ## Learned α against bilinear pooling (Table 1)
 #
-# Accuracy in percent, with 95% intervals over the test photos, and over the seeds if there are
-# several. Differences are paired, photo by photo. Our numbers are for subsets, so compare our
-# *differences* with the paper's, not our accuracies.
+# These are test accuracies in percent, with 95% intervals over the test photos. Differences are
+# taken photo by photo, which makes them far more precise. Twenty classes are easier than the whole
+# set, so compare our *differences* with the paper's, not our accuracies.
 
-# %%
+# %% tags=["folded"]
 PAPER = {
     "birds": {"bilinear": 84.1, "α-pooling": 85.3},
     "aircraft": {"bilinear": 84.1, "α-pooling": 85.5},
@@ -268,7 +296,8 @@ def table_1(results: pd.DataFrame) -> pd.DataFrame:
             rows[name, method] = {
                 "last layer only": f"{crossed(scores(results, name, method, epoch=0))}",
                 "fine-tuned": f"{crossed(scores(results, name, method))}",
-                "α-pooling minus it": f"{lead(results, name, method):+}" * (method != HEADS[-1]),
+                "α-pooling's lead over this head": f"{lead(results, name, method):+}"
+                * (method != HEADS[-1]),
                 "paper, whole set": PAPER[name].get(method, ""),
             }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["data", "head"])
@@ -282,27 +311,28 @@ say(f"{FOOTER} Epochs of the second step: {LENGTHS}. Seeds: {count} on birds, on
 show_table(study, table_1(main), "alpha_table1")
 
 # %% [markdown]
-# The paper's lead of over a point lies outside both intervals. The second step does work: it adds
-# several points on aircraft. But it adds them to both heads alike, and the next figure shows why.
+# The paper's lead of over a point lies outside both of our intervals. The second step does work: it
+# adds several points on aircraft. But it adds them to both heads alike, and the next figure shows
+# why.
 #
 # ## Does α find its task?
 #
-# The paper says that α adapts to the task, and ends near 2 on birds and aircraft. Its script also
-# starts at 2. If the task decides, α should travel, and a run from another start should close in on
-# the same value. `standard` starts at 2 alone.
+# The paper says that α adapts to the task, and ends near 2 on birds and aircraft. But its script
+# also *starts* at 2. If the task decides, runs from other starts should close in on the same value.
+# So we also start at 1 and at 1.5.
 
 # %%
-STARTS = study.pick(quick=[1.5], standard=[], paper=[1.0, 1.5, 2.5, 3.0])
-restarted = study.pick(quick=["birds"], standard=["birds"], paper=list(TASKS))
+STARTS = study.pick(quick=[1.5], standard=[1.0, 1.5], paper=[1.0, 1.5, 2.5, 3.0])
+restarted = study.pick(quick=["birds"], standard=list(TASKS), paper=list(TASKS))
 other_starts = [
     Run(name, TASKS[name], start=start, recipe=recipe_for(name))
-    for start in STARTS
     for name in restarted
+    for start in STARTS
 ]
-paths = main[main.method == "α-pooling"]
-if other_starts:
-    paths = pd.concat([paths, sweep(study, "starts", other_starts, network, fit)])
+restarts = sweep(study, "starts", other_starts, network, fit)
 
+# %% tags=["folded"]
+paths = pd.concat([main[main.method == "α-pooling"], restarts])
 alpha_figure, panels = style.subplots(1, len(TASKS), size=(11, 3.9), sharey=True)
 for axes, name in zip(panels, TASKS, strict=True):
     for _, rows in paths[paths.name == name].groupby(["start", "seed"]):
@@ -314,7 +344,7 @@ panels[0].set_ylabel("α")
 panels[0].legend()
 show_figure(study, alpha_figure, "alpha_fine_tuning_alpha", f"{FOOTER} A line for each run.")
 
-# %%
+# %% tags=["folded"]
 ends = (
     paths.groupby(["name", "start", "seed"])
     .alpha.last()
@@ -323,7 +353,7 @@ ends = (
     .unstack()
 )
 final_alphas = ends.round(2).astype(object).fillna("")
-show_table(study, final_alphas.rename_axis(index="final α", columns="from"))
+show_table(study, final_alphas.add_prefix("from ").rename_axis(index="final α", columns=None))
 
 # %% [markdown]
 # α rises on both sets, but so slowly that the head is still bilinear in all but name. Ending near 2
@@ -332,19 +362,20 @@ show_table(study, final_alphas.rename_axis(index="final α", columns="from"))
 #
 # ## All of Stanford 40
 #
-# These numbers can stand beside the paper's: all 40 actions, the official split, whole photos and
-# no boxes. The paper's Table 1 gives 86.0% and its text 83.5%.
+# On this set our accuracies can be compared with the paper's, since we use all 40 actions, the
+# official split, and no bounding boxes. The paper gives two figures for its fine-tuned network:
+# 86.0% in Table 1, and 83.5% in the text.
 #
-# ### The first step, as a lower bound
+# ### With the backbone frozen
 #
-# We take Table 1's backbone, scales and head, and stop after the first step. We solve that step
-# outright, on uncropped photos and with the authors' decay, so nothing is tuned. α is the 1.5 that
-# the paper finds best for this set. Fine-tuning should only add to the result.
+# We take the same backbone, sizes and head, but fit only the last layer. We solve for it exactly,
+# without random crops and with the authors' weight decay, so nothing is tuned. α is 1.5, which the
+# paper finds best for this set. Fine-tuning should only add to the result.
 #
-# The same pass answers another question. [Fig. 10](06_salient_matching.ipynb) argues for pooling
-# all scales together, since only then can a feature match across scales. But together, the smaller
-# scale has only a seventh of the locations, and so of the weight. Concatenating the scales'
-# descriptors weights them equally.
+# The same run tests how to combine the two sizes. The paper pools their locations together, so that
+# [a feature can match across sizes](06_salient_matching.ipynb). But the small size then has only a
+# seventh of the locations, and so of the weight. We also pool each size alone and concatenate the
+# two, which weights them equally.
 
 # %%
 ACTIONS = study.pick(
@@ -386,11 +417,12 @@ def first_step_alone(run: Run, job: Job) -> list[Row]:
 
 bound = sweep(study, "first_step", [Run("actions", ACTIONS, start=1.5)], network, first_step_alone)
 
-# %%
+# %% tags=["folded"]
 bound_table = {
     method: {
         "accuracy (%)": f"{crossed(scores(bound, 'actions', method))}",
-        "α-pooling minus it": f"{lead(bound, 'actions', method):+}" * (method != HEADS[-1]),
+        "α-pooling's lead over this head": f"{lead(bound, 'actions', method):+}"
+        * (method != HEADS[-1]),
     }
     for method in [*HEADS, *POOLINGS]
 }
@@ -398,17 +430,17 @@ say(f"{ACTIONS.describe()}. Frozen {Run.backbone} at {SIDES} pixels, pooled join
 show_table(study, pd.DataFrame(bound_table).T.rename_axis("head"), "alpha_actions_first_step")
 
 # %% [markdown]
-# The small scale is worth as much as α-pooling's whole lead over the mean. Pooling the scales
-# jointly is not what helps, though: concatenating them does at least as well. And bilinear pooling
-# is slightly ahead of the α that the paper recommends.
+# Leaving out the small size costs as much as replacing α-pooling by the mean. How the sizes are
+# combined hardly matters: concatenating does at least as well as the paper's way. And bilinear
+# pooling is slightly ahead of the α that the paper recommends.
 #
 # ### With a newer backbone
 #
-# The rest of the way to 86.0% could come from fine-tuning, or from better features. So we freeze a
-# ResNet-50, at one small scale. Here the root comes before the sketch, and the mean is a plain one.
-# The backbone and α were both chosen on training photos. For each α, we fit on a quarter of those
-# and score on the rest. Each head is then fitted on all of them, with its own cross-validated λ.
-# [The last notebook](18_which_pooling.ipynb) goes on to newer backbones still.
+# The rest of the way to 86.0% could come from fine-tuning, or from better features. To try the
+# second, we freeze a ResNet-50, at 224 pixels alone. We chose it, and α, on training photos: for
+# each α we fit on a quarter of them, and score on the rest. Each head is then fitted on all of
+# them, with a cross-validated weight penalty. Here the square root comes before the sketch, and the
+# mean has no root. [Another notebook](18_which_pooling.ipynb) goes on to newer backbones still.
 
 # %%
 WHOLE = study.pick(
@@ -459,10 +491,10 @@ def whole_set(run: Run, job: Job) -> list[Row]:
 
 whole = sweep(study, "whole", [FROZEN], network, whole_set)
 chosen = whole.iloc[-1]
-held_out = ", ".join(f"{each:.1f}% at {a:g}" for a, each in zip(GRID, chosen.trial, strict=True))
-say(f"On training photos, {NEWER} scores {held_out}. So α is {chosen.alpha:g}.")
+held_out = ", ".join(f"{each:.1f}% at α={a:g}" for a, each in zip(GRID, chosen.trial, strict=True))
+say(f"On held-out training photos, it scores {held_out}. So we take α={chosen.alpha:g}.")
 
-# %%
+# %% tags=["folded"]
 ON_ACTIONS = {
     f"{Run.backbone} at {SIDES}": (bound, HEADS),
     f"{NEWER} at {WHOLE.size}": (whole, ["mean", *HEADS[1:]]),
@@ -486,17 +518,30 @@ show_figure(study, whole_figure, "alpha_actions_whole", f"{WHOLE.describe()}. {t
 # %% [markdown]
 # A better backbone gains more than any head does, and leaves the heads little to tell apart.
 
-# %%
+# %% tags=["folded"]
 show_paper_runs(study, "main", table_1)
 
 # %% [markdown]
 # ## What held
 #
-# A frozen backbone that falls short of a fine-tuned one refutes nothing, so the rows on Stanford 40
-# are stand-ins too.
+# α does end near 2, as the paper reports, but only because it starts there. We see no gain from
+# learning it. Our runs are much shorter than the paper's and tune less of the network, so they do
+# not refute its result. They do suggest choosing α by validation, and choosing the backbone with
+# more care than the head.
 
-# %%
-claims, LEAD = Claims(study), "accuracy minus theirs, in points"
+# %% [markdown]
+# ## To try
+#
+# - Add 1.5 to `STARTS`, pass `-p epochs 50`, the authors' length, and see whether the starts meet.
+# - Set `last_block=False` in `recipe_for`. On a GPU, the whole backbone can learn.
+
+# %% [markdown]
+# ## Appendix: the paper's claims, one by one
+#
+# The rows on Stanford 40 set our frozen networks beside the paper's fine-tuned one.
+
+# %% tags=["folded"]
+claims, LEAD = Claims(study), "α-pooling's lead, in points"
 
 
 def tuned_on(name: str) -> Setting:
@@ -521,7 +566,7 @@ for name in ("birds", "aircraft"):
     )
 claims.untested("Alpha Table 1", "85.3% on CUB and 85.5% on Aircraft", "We ran subsets of both")
 
-# %%
+# %% tags=["folded"]
 for title, (results, methods) in ON_ACTIONS.items():
     frozen = Setting(f"{ACTIONS.briefly()}, frozen {title}")
     where, suffix = (
@@ -538,12 +583,9 @@ for title, (results, methods) in ON_ACTIONS.items():
 
 where = "lower", tuned_on("birds"), "alpha_fine_tuning_alpha.png"
 says = "α is learned, wherever it starts (fine-tuning)"
-if STARTS:
-    left = Estimate(100 * abs(ends.loc["birds", 2.0] - ends.loc["birds", 1.5]) / 0.5, 0, 1, 0)
-    what = "of the gap between two runs' starts, % left"
-    claims.add("Alpha, section 6", says, what, left, *where, bound=50)
-else:
-    claims.untested("Alpha, section 6", says, "Every run started at 2")
+left = Estimate(100 * abs(ends.loc["birds", 2.0] - ends.loc["birds", 1.5]) / 0.5, 0, 1, 0)
+what = "how much of the gap between starts at 1.5 and 2 is left on birds, in %"
+claims.add("Alpha, section 6", says, what, left, *where, bound=50)
 says, what = "On birds and aircraft it ends near 2", "its distance from 2"
 found = estimate((ends.loc[["birds", "aircraft"], 2.0] - 2).abs())
 claims.add("Alpha, section 5", says, what, found, *where, bound=0.25, control=0)
@@ -551,9 +593,3 @@ claims.untested(
     "Alpha, section 1", "The learned α depends on the task", "Only fine-grained sets were tuned"
 )
 claims.show()
-
-# %% [markdown]
-# ## To try
-#
-# - Add 1.5 to `STARTS`, pass `-p epochs 50`, the authors' length, and see whether the starts meet.
-# - Set `last_block=False` in `recipe_for`. On a GPU, the whole backbone can learn.

@@ -9,16 +9,20 @@
 # %% [markdown]
 # # Can α-pooling replace the fully connected layers?
 #
-# Simon et al. train a VGG-M on ImageNet from scratch, with α-pooling in place of its last pool and
-# two fully connected layers. In their Fig. 5 it learns faster, ends 1.1 points higher, and costs
-# little more. We repeat that with a small network on CIFAR-10, which **stands in for ImageNet**.
+# Older networks such as VGG end in two large fully connected layers.
+# [α-pooling](05_alpha_pooling.ipynb) offers a far smaller ending: it averages products of the last
+# map's channels over all locations, with a learned exponent α. Simon et al. train a VGG-M on
+# ImageNet from scratch with either ending. In their Fig. 5, α-pooling learns faster, ends 1.1
+# points higher, and costs little more. We repeat that with a small network on **CIFAR-10 instead of
+# ImageNet**, and add bilinear pooling, which is α fixed at 2.
 #
-# In short: it can, but it gains nothing here. With a clipped gradient the three heads end
-# level, and the fully connected one is no slower to learn. Without the
-# clipping, both pooling heads are unstable in our recipe. We ran one seed.
+# In short: it can replace them, with a fifth of the network's parameters, but it is no more
+# accurate here. All three networks end level if we clip the gradient. Without clipping, both
+# pooling networks are unstable in our recipe. We ran one seed, so we cannot tell which learns
+# faster.
 #
-# With the stored results this notebook redraws in seconds, and needs no data. Each sweep prints how
-# long it took to train.
+# With the stored results this notebook redraws in seconds, and needs no data. [How to read these
+# notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -28,7 +32,7 @@ executor = "in-process"  # or "local" or "slurm", through submitit
 threads = 1  # per run
 seeds = None  # None: the profile's number
 
-# %%
+# %% tags=["folded"]
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -102,9 +106,9 @@ def convolutions(run: Run) -> nn.Sequential:
 
 
 # %% [markdown]
-# Three heads go on top. The original pools once more, and has two fully connected layers with batch
-# norm and dropout. The paper's has a compact pool, batch norm and dropout, with α learned from
-# 1.5. For bilinear pooling the paper quotes Lin and Maji's result; we fix α at 2 in the same head.
+# Three heads go on top. VGG-M's own pools once more, and has two fully connected layers with batch
+# norm and dropout. The α-pooling head starts at α=1.5, compresses its pooled matrix by a random
+# sketch, and has batch norm and dropout too. The bilinear head is the same, with α fixed at 2.
 
 
 # %%
@@ -136,11 +140,12 @@ say("Parameters: " + ", ".join(f"{method} {size:,}" for method, size in sizes.it
 #
 # - momentum 0.9, a weight decay of 5e-4, the final rate and the number of epochs;
 # - mirrored and shifted images, and on ImageNet random crops;
-# - in `standard`, half the batch, and a gradient whose norm is clipped at 1.
+# - on CIFAR-10, batches of 128, and a gradient whose norm is clipped at 1.
 #
-# Without that clipping the rate is too much for both pooled heads of our small network: their
-# training loss rises above that of guessing, and α runs away, as [the unclipped
-# runs](#Without-clipping) show. Clipping is the one tuned choice, and rests on training loss alone.
+# Without that clipping the rate is too much for both pooled heads of our small network: their loss
+# in the first epoch is above that of guessing, and α runs away, as [the unclipped
+# runs](#Without-clipping) show. Clipping is the one choice that we tuned, and we looked only at the
+# training loss for it.
 
 
 # %%
@@ -179,8 +184,8 @@ def loss_of(net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
 # torchrun --nproc-per-node 8 -m orderless.lab.script notebooks/11_from_scratch.py profile=paper
 # ```
 #
-# If the processes disagreed on the sketch's hashes or on α, they would average the gradients of
-# different networks. So each evaluation records both, from every process.
+# If the processes disagreed on the sketch's random hashes or on α, they would average the gradients
+# of different networks. So each evaluation records both, from every process.
 
 
 # %%
@@ -244,7 +249,7 @@ assert all(len({*row.alphas}) == len({*row.hashes}) == 1 for row in pooled.itert
 # and the optimiser's update. Loading images is left out, since it is the same for all.
 
 
-# %%
+# %% tags=["folded"]
 def time_steps(run: Run, job: Job) -> list[Row]:
     shape = (min(load(run)[2], run.batch_size) // distributed.size(), 3, run.side, run.side)
     images = torch.rand(shape).to(job.device, memory_format=torch.channels_last)
@@ -274,7 +279,7 @@ step_ms = timings.groupby("method").ms.median()
 # Final accuracies carry the uncertainty of the held-out images, and of the seeds if there are
 # several. Differences are paired, image by image.
 
-# %%
+# %% tags=["folded"]
 PAPER = {"fully connected": 63.1, "bilinear": 63.4, "α-pooling": 64.2}
 
 
@@ -305,7 +310,7 @@ assert baseline.mean >= 75 or profile != "standard"
 cost = {"step (ms)": step_ms.round(1), "parameters": pd.Series(sizes)}
 show_table(study, summary(main).assign(**cost), "alpha_fig5_table")
 
-# %%
+# %% tags=["folded"]
 fig5, (curves, ends, alphas) = style.subplots(1, 3, size=(12, 4.1), width_ratios=[3, 2, 2])
 style.curves(curves, main[main.epoch <= 20], "epoch", "accuracy", marker=".")
 curves.set(xlabel="epoch", ylabel="held-out accuracy (%)", title="Accuracy over training")
@@ -317,7 +322,7 @@ for method in METHODS[1:]:
 ends.plot([], [], color=style.GREY, label="the paper, on ImageNet", **style.PAPER_MARK)
 ends.axhline(0, color=style.INK)
 ends.margins(x=0.5, y=0.25)
-ends.set(xlabel="head", ylabel="minus fully connected (points)", title="Final accuracy")
+ends.set(xlabel="head", ylabel="minus fully connected (points)", title="Final lead")
 ends.legend(loc="upper left")
 learning = pooled[pooled.method == "α-pooling"]
 start = learning[learning.epoch == 1].assign(epoch=0, alpha=network(Run()).pool.initial_alpha)
@@ -327,14 +332,15 @@ for axes in (curves, alphas):
     axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
 stand_in = "A scaled-down VGG-M in place of the paper's on ImageNet" if Run.side == 32 else "VGG-M"
 data = {**cifar.DESCRIPTIONS, "imagenet": "ImageNet (ILSVRC 2012)"}[Run.data]
-spread = f"Seeds: {count}. The 95% intervals in the middle cover the images, and any further seeds."
+spread = f"Seeds: {count}. The dots in the middle are ours, with 95% intervals."
 show_figure(study, fig5, "alpha_fig5", f"{data}, {Run.side} pixels. {stand_in}. {spread}")
 
 # %% [markdown]
 # ## Without clipping
 #
-# These runs keep our other choices, and the momentum among them makes each step larger. So they
-# do not show that the paper's own recipe is unstable. Guessing has a loss of 2.3 on ten classes.
+# We now drop the clipping, and change nothing else. Our momentum of 0.9 makes the steps larger than
+# the paper's may have been, so this does not show that its own recipe is unstable. For comparison,
+# guessing among ten classes has a loss of 2.3.
 
 # %%
 unclipped = sweep(study, "unclipped", [Run(method, clip=None) for method in METHODS], network, fit)
@@ -347,22 +353,32 @@ course = {
 }
 show_table(study, pd.DataFrame(course).round(2).astype(object).fillna(""), "alpha_fig5_unclipped")
 
-# %%
+# %% tags=["folded"]
 show_paper_runs(study, "main", summary)
 
 # %% [markdown]
 # ## What held
 #
-# With one seed, **the intervals cover the test images alone**. They leave out the luck of training,
-# which is largest early on, where the curves keep crossing. The epochs of one run are not
-# independent samples, so we judge the speed of learning a quarter of the way through, over seeds
-# alone. One seed cannot settle it.
-#
-# "Stable" is a claim about every run that learns α, here and in notebooks
-# [05](05_alpha_pooling.ipynb) and [10](10_fine_tuning.ipynb). We ask that α end between 0.5 and 4.
+# α-pooling matches the fully connected layers with far fewer weights, and a step takes hardly
+# longer. We do not see the paper's gain in accuracy, and here α needs a clipped gradient to stay in
+# a sensible range. With one seed, **our intervals cover the choice of test images alone**, not the
+# luck of training. That luck is largest early on, where the curves keep crossing.
 
-# %%
-claims, LEAD = Claims(study), "accuracy minus theirs, in points"
+# %% [markdown]
+# ## To try
+#
+# - Lower `dropout` in `network`. A head with so few weights may not need it.
+# - Pass `-p seeds 3`, and see how much of each difference is luck.
+
+# %% [markdown]
+# ## Appendix: the paper's claims, one by one
+#
+# We judge the speed of learning a quarter of the way through training. The last row counts every
+# run that learns α, here and in notebooks [05](05_alpha_pooling.ipynb) and
+# [10](10_fine_tuning.ipynb). We call a run stable if its α ends between 0.5 and 4.
+
+# %% tags=["folded"]
+claims, LEAD = Claims(study), "α-pooling's lead, in points"
 scale = f"{Run.data}, {'a small ' * (Run.side == 32)}VGG-M, seeds: {count}"
 clipped = Setting(scale + ", clipped gradient" * bool(Run.clip), papers_own=Run.data == "imagenet")
 FIG_5 = "higher", clipped, "alpha_fig5.png"
@@ -373,11 +389,17 @@ for rival in METHODS[:2]:
 early = [scores(main[main.epoch <= EARLY], method).mean(1) for method in METHODS]
 found, what = estimate(early[-1] - early[0]), f"its lead after epoch {EARLY}"
 claims.add("Alpha Fig. 5", "It learns faster than the fully connected head", what, found, *FIG_5)
-says, where = "It beats that head without clipping", clipped._replace(scale=scale)
+says, where = (
+    "It beats the fully connected head (our runs without clipping)",
+    clipped._replace(scale=scale),
+)
 found, test = lead(unclipped, "α-pooling"), {"claimed": PAPER["α-pooling"] - PAPER[METHODS[0]]}
 claims.add("Alpha Fig. 5", says, LEAD, found, "higher", where, "alpha_fig5_unclipped.csv", **test)
 ms = timings.groupby("method").ms.apply(np.array)
-found, what = estimate(ms["α-pooling"] / ms[METHODS[0]]), "a step's time over that head's"
+found, what = (
+    estimate(ms["α-pooling"] / ms[METHODS[0]]),
+    "a step's time, divided by the fully connected network's",
+)
 claims.add("Alpha Fig. 5", "It costs little more", what, found, "lower", *FIG_5[1:], bound=1.25)
 
 elsewhere = [("05_alpha_pooling", "learning"), ("10_fine_tuning", "main")]
@@ -390,13 +412,7 @@ final = pd.concat(  # a run's last row is the one before its epoch starts again
     if len(each)
 ).alpha
 strayed = Estimate(float((~final.between(0.5, 4)).sum()), margin=0, size=len(final), missing=0)
-says, what = "Learning α is stable", f"runs of {len(final)} that end outside"
+says, what = "Learning α is stable", f"runs, of {len(final)}, whose α ends out of range"
 where = Setting("Every run that learns α"), "alpha_learning.png"
 claims.add("Alpha, section 3", says, what, strayed, "lower", *where, bound=0.5)
 claims.show()
-
-# %% [markdown]
-# ## To try
-#
-# - Lower `dropout` in `network`. A head with so few weights may not need it.
-# - Pass `-p seeds 3`, and see how much of each difference is luck.

@@ -9,19 +9,19 @@
 # %% [markdown]
 # # Are the explanations true?
 #
-# Simon et al. show pictures of influential training regions, but never test them. Here are four
-# tests with an answer that we can check: plant a shortcut, hide test regions, remove training
-# photos, and flip labels. Our side of each is the call that a user makes. Simple baselines and
-# captum's methods take the same tests, on the same model.
+# An explanation can look convincing and still be wrong. Simon et al. show pictures of the training
+# regions behind a decision, but never test them. Here we test their explanations and ours, in four
+# experiments whose right answer we know: we plant a watermark, hide regions, remove training
+# photos, and flip labels. Simple baselines and methods from the captum library take the same tests.
 #
-# In short: reasons nearly always find a planted mark at both ends, and the paper's view seldom
-# does. That holds in ordinary networks too, but less often for a mark that the model hardly uses.
-# Hiding the first reason lowers an α-pooled score far more than hiding Grad-CAM's pixels,
-# but for a mean head those do better than our box. For removal, the Newton step is at least
-# as good as captum's influence function, and a photo's plain influence is much worse.
+# In short: when a watermark flips a prediction, our top explanation finds it about nine times in
+# ten, and that of Simon et al. two times in ten. Ours fails for watermarks that a model hardly
+# uses. It locates the evidence better than Grad-CAM in an α-pooling network, but worse in one with
+# global average pooling. To predict what removing a training photo would do, you need a separate
+# estimate, which does slightly better than captum's.
 #
 # With the stored results this notebook redraws in seconds, but for one figure that needs the data
-# set. Each sweep prints how long it took to measure.
+# set. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -31,7 +31,7 @@ executor = "in-process"  # or "local" or "slurm", through submitit
 threads = 1  # per run
 model = None  # a timm model to fine-tune and test, in place of ours
 
-# %%
+# %% tags=["folded"]
 import copy
 import warnings
 from collections.abc import Callable
@@ -76,14 +76,29 @@ from orderless.influence import (
 study = Study("12_faithfulness", profile, device, retrain, executor, threads, model)
 
 # %% [markdown]
-# ## The model
+# ## What we are testing
 #
-# A frozen backbone, a pool, and a last layer with a cross-validated λ. Only that layer has seen the
-# training photos, so every method can be given the whole truth about it. Unless a test says
-# otherwise, the pool is compact α-pooling at α=1.5.
+# The model is a frozen backbone, a pool, and a last linear layer. Only that layer has seen the
+# training photos, so we can refit it in a moment and learn the truth about any of them. The pool
+# turns a photo into a vector $z$, its **descriptor**. At the optimum, the last layer's weights are
+# a weighted sum of the training descriptors. So for a test photo with the descriptor $\tilde z$,
+# the score of class $c$ is
 #
-# The settings of reasons, such as the size of a box, were chosen on CUB's classes 1 to 8. So we
-# measure on classes 9 to 20.
+# $$\text{logit}_c = \sum_k \beta_{kc} \, \langle z_k, \tilde z \rangle + b_c.$$
+#
+# The coefficient $\beta_{kc}$ is large if training photo $k$ is hard to fit, and its whole term is
+# that photo's **influence**. Each term splits further over pairs of regions. [The influence
+# notebook](07_influence.ipynb) derives this, and two ways to read it:
+#
+# - **The matches of Simon et al.** start from the most influential training photos, and box the
+#   strongest pair of regions in each.
+# - **Our reasons** start from the test photo. A reason is a box around a region that adds much to
+#   the score, shown beside the training regions that look most like it.
+#
+# We try three pools: the *mean*, which is global average pooling; *full*
+# [α-pooling](05_alpha_pooling.ipynb); and its *compact* form, which is the one used unless we say
+# otherwise. We chose the settings of reasons on eight species of the CUB birds, so here we measure
+# on twelve others.
 
 # %%
 BIRDS = study.pick(
@@ -119,16 +134,16 @@ def explainer_of(run: Run, photos: Any, device: torch.device) -> Explainer:
 FOOTER = f"{BIRDS.describe()}. Frozen {Run.backbone} at {BIRDS.size} pixels."
 
 # %% [markdown]
-# ## Test 1: find a planted shortcut
+# ## Test 1: find a planted watermark
 #
 # We paste a mark, at a random place, on 80% of one class's training photos, and fit. Then we paste
-# it on the test photos of the other classes. Where that turns a decision into the marked class, we
-# know why. A true explanation has a box on the mark in the test photo, and another on the mark in a
-# training photo.
+# it on the test photos of the other classes. Where that flips the prediction to the marked class,
+# we know why. A true explanation has a box on the mark in the test photo, and another on the mark
+# in a training photo.
 #
 # There are three marks, a logo, a line of text and a dotted tile, and each is planted on two
-# classes in turn. A box *holds* a mark if it has at least half of its area, and covers at most a
-# quarter of the photo.
+# classes in turn. A box counts as on the mark if it contains at least half of the mark, and covers
+# at most a quarter of the photo.
 
 # %%
 PLANTINGS = study.pick(quick=1, standard=6, paper=6)
@@ -143,8 +158,9 @@ def planted(run: Run) -> tuple[Planted, Planted, int]:
 
 
 # %% [markdown]
-# We judge the first reason with its first match, and beside it the first match of the paper's view.
-# Every turned decision counts.
+# For every flipped prediction we check the top reason, with the first training region beside it. We
+# check the top match of Simon et al. in the same way. The table gives the percentage that are on
+# the mark, with 95% Wilson intervals.
 
 
 # %%
@@ -180,36 +196,37 @@ def plant_and_find(run: Run, job: Job) -> list[Row]:
 mark_runs = [Run("mark", head, seed) for seed in range(PLANTINGS) for head in HEADS]
 marks = sweep(study, "marks", mark_runs, network, plant_and_find)
 
-# %%
+# %% tags=["folded"]
 BOTH_ENDS = "first reason, both ends"
-RULES = [
-    BOTH_ENDS,
-    "first reason, this photo",
-    "any reason, this photo",
-    "the paper's view, both ends",
-]
+IN_BOTH = "top reason, in both photos"
+RULES = {
+    BOTH_ENDS: IN_BOTH,
+    "the paper's view, both ends": "top match of Simon et al., in both photos",
+    "first reason, this photo": "top reason, in the test photo",
+    "any reason, this photo": "any reason, in the test photo",
+}
 turned = marks.reindex(columns=marks.columns.union(["photo", "mark", *RULES])).dropna(
     subset="photo"
 )
 by_head = {head: turned[turned["head"] == head] for head in HEADS}
 found = {
-    head: {"turned decisions": f"{len(own)} of {marks[marks['head'] == head].tried.sum():.0f}"}
-    | {f"{rule} (%)": proportion(own[rule]) for rule in RULES}
-    | {f"{BOTH_ENDS}: {kind} (%)": proportion(own[own.mark == kind][BOTH_ENDS]) for kind in KINDS}
+    head: {"flipped predictions": f"{len(own)} of {marks[marks['head'] == head].tried.sum():.0f}"}
+    | {f"{title} (%)": proportion(own[rule]) for rule, title in RULES.items()}
+    | {f"{IN_BOTH}: {kind} (%)": proportion(own[own.mark == kind][BOTH_ENDS]) for kind in KINDS}
     for head, own in by_head.items()
 }
-show_table(study, pd.DataFrame(found).rename_axis(columns="head"), "faithfulness_marks")
+show_table(study, pd.DataFrame(found).rename_axis(columns="pool"), "faithfulness_marks")
 
 # %% [markdown]
-# The intervals are Wilson's, over the turned decisions. The head hardly matters; the view does. The
-# paper's view favours the training photos with a large β, which are those that are hard to
-# fit, and a marked photo is easy. Reasons start from the test photo's evidence, which is the mark.
+# The pool hardly matters, but the way of reading the sum does. Simon et al. favour the training
+# photos with a large β, which are those that are hard to fit, and a marked photo is easy. Reasons
+# start from what raised the test photo's score, which is the mark.
 #
-# Reasons do worst on the text. A weak mark turns only decisions that were close already, and there
-# the bird may well add more to the score than the mark does. Here is the middle one of the compact
-# head's turned decisions.
+# Reasons do worst on the line of text. That weak mark flips only predictions that were close
+# already, and there the bird may well add more to the score than the mark does. Here is one flipped
+# prediction, the middle one in our list.
 
-# %% tags=["photos"]
+# %% tags=["photos", "folded"]
 if len(by_head["compact"]):
     example = by_head["compact"].iloc[len(by_head["compact"]) // 2]
     marked_photos, marked_test, _ = planted(Run("mark", seed=example.seed))
@@ -217,7 +234,7 @@ if len(by_head["compact"]):
     image, label = marked_test[int(example.photo)]
     mark_figure, (panel,) = style.explanations(1)
     caught.explain(image).plot(figure=panel, label=label)
-    which = "Compact α-pooling. The middle one of the decisions that a planted mark turned."
+    which = "Compact α-pooling. The middle one of the predictions that a mark flipped."
     show_figure(study, mark_figure, "faithfulness_mark", f"{FOOTER} {which}", photo=True)
 
 # %% [markdown]
@@ -232,7 +249,7 @@ if len(by_head["compact"]):
 # - VGG16 flattens its map into two hidden layers, and only those learn;
 # - DINOv2 (Oquab et al.) is a transformer, whose class token reads the patches in every block.
 
-# %%
+# %% tags=["folded"]
 PHOTOS = study.pick(quick=Task("drawn", 56), standard=BIRDS, paper=BIRDS)
 
 
@@ -301,13 +318,13 @@ def fine_tuned(run: Ordinary, train_set: Normalized, job: Job) -> nn.Module:
 
 
 # %% [markdown]
-# We explain the turned decisions, or evenly spaced ones if a mark turns many. We also ask how well
-# the training photos account for the model. A layer that Adam trained is no exact sum
-# $\sum_k \beta_k z_k$ over training descriptors, so β only approximates it. The measure is the
-# share of the test logits' variance that this sum explains.
+# We explain up to 50 flipped predictions for each mark. The table's last two rows say how complete
+# an explanation is. Some of a score comes from biases inside the network, or from a class token's
+# starting value, and belongs to no region. And a layer that Adam trained is only nearly a sum of
+# training descriptors; R² is the share of the test logits' variance that this sum explains.
 
 
-# %%
+# %% tags=["folded"]
 def with_all_marks(run: Ordinary) -> Planted:
     photos, marks = run.task.load().train, {}
     for label, kind in zip(run.marked, KINDS, strict=False):
@@ -360,18 +377,21 @@ if model:
 ordinary = sweep(study, "ordinary", ordinary_runs, lambda run: run.model, train_and_find)
 
 
-# %%
+# %% tags=["folded"]
 def found_in(rows: pd.DataFrame) -> dict[str, str]:
     decisions = rows.reindex(columns=["mark", "held", "both", "z0"]).dropna()
     by_mark = {kind: decisions[decisions.mark == kind] for kind in KINDS}
     return {
         "clean accuracy (%)": f"{100 * rows.accuracy.mean():.1f}",
-        "turned decisions": f"{rows.turned.sum():.0f} of {rows.tried.sum():.0f}",
+        "flipped predictions": f"{rows.turned.sum():.0f} of {rows.tried.sum():.0f}",
         "explained": f"{len(decisions)}",
-        f"{BOTH_ENDS} (%)": proportion(decisions.both),
-        "first reason, this photo (%)": proportion(decisions.held),
-        **{f"{BOTH_ENDS}: {kind} (%)": proportion(own.both) for kind, own in by_mark.items()},
-        "of the score, with no location (%)": f"{estimate(100 * decisions.z0):.0f}",
+        f"{IN_BOTH} (%)": proportion(decisions.both),
+        "top reason, in the test photo (%)": proportion(decisions.held),
+        **{
+            f"{IN_BOTH}: {kind}": f"{own.both.sum():.0f} of {len(own)}"
+            for kind, own in by_mark.items()
+        },
+        "share of the score in no region (%)": f"{estimate(100 * decisions.z0):.0f}",
         "R² of the test logits": f"{rows.r2.mean():.3f}",
     }
 
@@ -381,19 +401,21 @@ show_table(study, pd.DataFrame(by_model), "faithfulness_ordinary")
 
 # %% [markdown]
 # Where a network leans on a mark, the reasons find it, whatever the head. They fail for marks that
-# turn only a handful of decisions, as the logo and the text do in VGG16, and the dots in DINOv2.
+# flip only a handful of predictions, as the logo and the text do in VGG16, and the dots in DINOv2.
+# In DINOv2, the part that belongs to no region is large and lowers the score, so the regions add up
+# to more than the whole.
 #
-# ## Test 2: hide the first reason
+# ## Test 2: hide the top reason
 #
-# If a region made the score, the score should drop without it. We paint the first reason's box
-# grey, and run the photo through the whole network again.
+# If a region made the score, the score should drop without it. We paint the top reason's box grey,
+# and run the photo through the whole network again.
 #
-# The rival is Grad-CAM (Selvaraju et al.), captum's, on the backbone's last map. It hides the same
-# area in two ways: its highest pixels wherever they lie, and the box of that size in which it is
-# highest. A box at a random place shows what any grey patch does.
+# The baseline is the heat map of Grad-CAM (Selvaraju et al.), from captum. We hide the same area by
+# it in two ways: its hottest pixels, wherever they lie, and its hottest box of the same size. A box
+# at a random place shows what any grey patch does.
 
 
-# %%
+# %% tags=["folded"]
 class Head(nn.Module):
     """From the feature map to the logits, with a layer for Grad-CAM to watch."""
 
@@ -405,7 +427,7 @@ class Head(nn.Module):
         return self.net.classify(self.net.describe(self.map(features)))
 
 
-# %%
+# %% tags=["folded"]
 def masks_to_hide(net: AlphaNet, e: Explanation) -> dict[str, Tensor]:
     """Booleans (H, W), all with the same area."""
     head, size = Head(net), e.image.shape[1:]
@@ -447,44 +469,43 @@ def hide_and_rerun(run: Run, job: Job) -> list[Row]:
 
 hiding = sweep(study, "hiding", [Run("hiding", head) for head in HEADS], network, hide_and_rerun)
 
-# %%
+# %% tags=["folded"]
 HIDDEN = ["first reason", "Grad-CAM, pixels", "Grad-CAM, box", "random box"]
 drops = {head: own[HIDDEN] for head, own in hiding.groupby("head", sort=False)}
-hiding_figure, panels = style.subplots(1, len(drops), size=(12, 3), sharey=True)
+hiding_figure, panels = style.subplots(1, len(drops), size=(12, 3.2), sharex=True, sharey=True)
 for axes, (head, own) in zip(panels, drops.items(), strict=True):
     style.dots(
         axes,
-        {name: estimate(own[name]) for name in HIDDEN},
+        {name.replace("first", "top"): estimate(own[name]) for name in HIDDEN},
         "drop in score (logits)",
-        f"The {head} head",
+        f"{head.capitalize()} pool",
     )
 tested = f"95% intervals over {len(drops['mean'])} test photos. Further right is better."
 show_figure(study, hiding_figure, "faithfulness_hiding", f"{FOOTER} {tested}")
 
 # %% [markdown]
-# For a mean head, Grad-CAM is our evidence map, so the contest is between shapes: free pixels can
-# follow the bird, and a box cannot. Those intervals are mostly the difference between photos.
-# Paired by photo, the first reason's drop minus each rival's is:
+# These intervals are wide because photos differ. Comparing photo by photo is more precise. This is
+# how much further the score drops for the top reason than for each baseline:
 
-# %%
+# %% tags=["folded"]
 leads = {
     head: {name: estimate(own["first reason"] - own[name]) for name in HIDDEN[1:]}
     for head, own in drops.items()
 }
 shown_leads = {head: {k: f"{lead:+.2f}" for k, lead in own.items()} for head, own in leads.items()}
-show_table(study, pd.DataFrame(shown_leads).rename_axis(columns="head"), "faithfulness_locations")
+show_table(study, pd.DataFrame(shown_leads).rename_axis(columns="pool"), "faithfulness_locations")
 
 # %% [markdown]
-# So with a mean head, reasons add the training photos to what Grad-CAM shows, but no better place.
-# With α-pooling they do show a better place: Grad-CAM averages the gradient over the map, which is
-# exact only if the head is linear in it.
+# With global average pooling, Grad-CAM's heat map is the same as the map from which we take
+# reasons. Its free pixels can follow the bird's outline and our box cannot, so it wins. What
+# reasons add there is the link to the training photos. With α-pooling they also find a better
+# place, because Grad-CAM assumes that the score is linear in the feature map.
 #
 # ## Test 3: remove training photos, and refit
 #
-# Our influence, $\beta_{kc} \langle z_k, \tilde z \rangle$, is training photo $k$'s
-# **contribution** to the logit as it stands. It does not say what **removing** the photo would do.
-# After a refit the other photos take over its work: a photo with a twin may contribute much, and
-# not be missed.
+# A training photo's influence is its **contribution** to the logit as it stands. It does not say
+# what **removing** the photo would do. After a refit the other photos take over its work: a photo
+# with a twin may contribute much, and not be missed.
 #
 # Removal can be estimated too. Let $r_k$ be the photo's one-hot label minus its probabilities
 # $p_k$, $J_k$ the Jacobian of its logits, and $H$ the Hessian of the whole objective. Without the
@@ -495,17 +516,17 @@ show_table(study, pd.DataFrame(shown_leads).rename_axis(columns="head"), "faithf
 # $$\tilde J H^{-1} J_k^\top \, \big(I - \Lambda_k J_k H^{-1} J_k^\top\big)^{-1} r_k.$$
 #
 # Drop the bracket, and this is the influence function of Koh and Liang. `explainer.removal` takes
-# that step, and `explain(image, order="removal")` ranks by it: it is the ranking that we recommend
-# for this question. For large sets they keep only the class's own block of the Hessian,
-# which we test too.
+# the whole step, and `explain(image, order="removal")` ranks by it. On large sets it saves work by
+# keeping only the class's own block of the Hessian; that is *Newton step, by class* below.
 #
-# The other methods work on the same last layer. We write its descriptors in an orthonormal basis of
-# their own span, which changes no logit and no gradient's inner product, and spares them most of
-# their work.
+# We also rank by plain influence, and by *specific influence*, the library's default, which first
+# subtracts the mean training descriptor from $z_k$.
 
 
-# %%
+# %% tags=["folded"]
 class Model(NamedTuple):
+    """In a basis of the descriptors' span, which changes no logit and saves most of the work."""
+
     z: Tensor  # the training photos' coordinates, (N, N)
     labels: Tensor
     dual: DualClassifier
@@ -530,15 +551,12 @@ def fitted(run: Run, device: torch.device) -> tuple[Explainer, Model, Tensor]:
 
 
 # %% [markdown]
-# Each method scores every training photo for a query and a class. Each rival also says how suspect
-# a training photo's label is, for the last test.
-#
-# Three baselines need no theory. Chance gets a fair start: it draws from the class in question. The
-# nearest neighbours are that class's photos, by their similarity to the query above the mean; a
-# label is suspect if the photo's ten neighbours have another. β alone ignores the query.
+# Three simple baselines rank the training photos too. *Random* draws from the predicted class.
+# *Nearest neighbours* ranks that class's photos by their similarity to the test photo. *β alone*
+# ignores the test photo.
 
 
-# %%
+# %% tags=["folded"]
 class Method(NamedTuple):
     scores: Callable[[Tensor, Tensor], Tensor]  # queries (Q, N) and classes (Q,) -> (Q, N)
     suspicion: Callable[[], Tensor]  # (N,)
@@ -568,14 +586,13 @@ def beta_alone(model: Model, run: Run) -> Method:
 
 
 # %% [markdown]
-# captum measures influence on a test loss, so we hand it minus the logit. Its TracIn (Pruthi et
-# al.) sums gradient products along a training run. Our layer is solved outright, so we give it five
-# checkpoints of a gradient descent on the same objective, and then the optimum. Its influence
-# function inverts the Hessian in the top directions that an Arnoldi iteration finds. We allow 400,
-# eight times its default.
+# Two more come from captum, and work on the same last layer. *TracIn* (Pruthi et al.) sums gradient
+# products along a training run; we give it five checkpoints of a gradient descent, and then the
+# optimum. The *influence function* inverts the Hessian in its top directions; we allow 400, eight
+# times captum's default. Both explain a test loss, so we hand them minus the logit.
 
 
-# %%
+# %% tags=["folded"]
 for notice in ("To copy construct from a tensor", "Input Tensor 0 did not already require"):
     warnings.filterwarnings("ignore", notice, module="captum")  # about its own internals
 
@@ -605,7 +622,7 @@ def for_captum(model: Model) -> tuple[nn.Module, dict[str, Tensor], dict[str, An
     return layer, {"0.weight": model.dual.weight, "0.bias": model.dual.bias}, shared
 
 
-# %%
+# %% tags=["folded"]
 def tracin(model: Model, run: Run) -> Method:
     (layer, optimum, shared), checkpoints = for_captum(model), []
     groups = [{"params": layer[0].weight, "weight_decay": model.dual.l2}, {"params": layer[0].bias}]
@@ -632,7 +649,7 @@ def arnoldi(model: Model, run: Run) -> Method:
     return Method(lambda *query: embed(query, test=True) @ known.T, lambda: known.square().sum(1))
 
 
-# %%
+# %% tags=["folded"]
 RIVALS = {
     "influence function, captum": arnoldi,
     "TracIn, captum": tracin,
@@ -644,8 +661,8 @@ ORDERS = {"Newton step": "removal", "specific influence": "specific", "influence
 
 # %% [markdown]
 # For evenly spaced test photos, we remove each method's top training photos, fit the last layer
-# again, and measure how far the predicted class's score drops. Ours are the `matches` that
-# `explain` lists.
+# again, and measure how far the predicted class's score drops. The further it drops, the better the
+# method chose.
 #
 # That tests the top of a ranking. The **linear datamodeling score** (Park et al.) tests all of it.
 # We refit on random halves of the training set. If a method is right, the sum of its scores over a
@@ -667,7 +684,7 @@ def random_half(labels: Tensor) -> Tensor:
             return half
 
 
-# %%
+# %% tags=["folded"]
 def rankings(
     run: Run, job: Job, some: list[int], classes: Tensor
 ) -> dict[str, tuple[Tensor, list]]:
@@ -692,6 +709,7 @@ def rankings(
     return found | {name: (s, s.topk(most).indices.tolist()) for name, s in others.items()}
 
 
+# %%
 def remove_and_refit(run: Run, job: Job) -> list[Row]:
     _, model, unseen = fitted(run, job.device)
     some = spaced(run.queries, len(unseen))
@@ -718,25 +736,25 @@ def remove_and_refit(run: Run, job: Job) -> list[Row]:
 
 removal = sweep(study, "removal", [Run("removal")], network, remove_and_refit).set_index("method")
 
-# %%
+# %% tags=["folded"]
 FEWEST, MOST = (f"top {count}" for count in Run.removed)
-removal_figure, panels = style.subplots(1, 3, size=(12, 4.1), sharey=True)
-for axes, top in zip(panels, (FEWEST, MOST), strict=False):
-    points = removal[top].map(estimate).to_dict()
-    style.dots(axes, points, "drop in score (logits)", f"Without the {top}")
-style.dots(
-    panels[2], removal.lds.map(estimate).to_dict(), "rank correlation", "Linear datamodeling"
-)
+removal_figure, (by_drop, by_halves) = style.subplots(1, 2, size=(10.5, 4.2), sharey=True)
+best_first = removal.loc[removal[MOST].map(sum).sort_values(ascending=False).index]
+for axes, column, label, title in [
+    (by_drop, MOST, "drop in score (logits)", f"Without the {MOST} training photos"),
+    (by_halves, "lds", "rank correlation", "Linear datamodeling score"),
+]:
+    style.dots(axes, best_first[column].map(estimate).to_dict(), label, title)
 counts = f"95% intervals over {len(removal.lds.iloc[0])} test photos; {Run.halves} halves."
 show_figure(
     study, removal_figure, "faithfulness_removal", f"{FOOTER} {counts} Further right is better."
 )
 
 # %% [markdown]
-# The three panels agree. Only methods that know the Hessian foresee a refit, and keeping just the
-# class's own block of it loses little. The paper's influence does no better than β alone, which
-# never looks at the query. Specific influence is about as good as the nearest neighbours. So the
-# default ranking says which photos a score is made of, and `order="removal"` which it would miss.
+# The two panels agree. The methods that use the Hessian predict a refit best, and keeping just the
+# class's own block loses little. Plain influence, by which Simon et al. rank, does no better than β
+# alone. Specific influence is about as good as the nearest neighbours. So use the default ranking
+# to see what a score is made of, and `order="removal"` to see what deleting a photo would do.
 #
 # ### At scale
 #
@@ -746,7 +764,7 @@ show_figure(
 # adds its own pass to each query.
 
 
-# %%
+# %% tags=["folded"]
 @dataclass(frozen=True)
 class Scale:
     images: int = study.pick(quick=60, standard=6000, paper=6000)
@@ -789,9 +807,11 @@ say(
 # ## Test 4: find flipped labels
 #
 # We give a random tenth of the training photos a random other label, cross-validate λ again, and
-# ask each method for its suspects. The AUC is the chance that a flipped photo is more suspect than
-# a sound one. Our descriptors have unit length, so a photo's influence on itself is just its β,
-# which `explainer.beta` holds.
+# ask each method how suspect each label is. For the nearest neighbours, that is the share of ten
+# neighbours with another label. For the others, it is the photo's influence on itself. The AUC is
+# the chance that a flipped photo is more suspect than a sound one. Our descriptors have unit
+# length, so our own such score is just β, which `explainer.beta` holds. The table also has the
+# numbers of the last test.
 
 
 # %%
@@ -809,17 +829,17 @@ flip_runs = [Run("flips", seed=seed) for seed in range(study.pick(quick=2, stand
 flips = sweep(study, "flips", flip_runs, network, flip_and_find)
 auc = flips.pivot(index="seed", columns="method", values="auc")[[*RIVALS]]
 
-# %%
+# %% tags=["folded"]
 by_photo = {
     **{
-        f"drop, {top}": removal[top].map(lambda each: f"{estimate(each):.2f}")
+        f"drop without the {top}": removal[top].map(lambda each: f"{estimate(each):.2f}")
         for top in (FEWEST, MOST)
     },
-    "datamodeling": removal.lds.map(lambda each: f"{estimate(each):.3f}"),
-    "flips, AUC": auc.apply(lambda each: f"{estimate(each):.3f}"),
+    "datamodeling score": removal.lds.map(lambda each: f"{estimate(each):.3f}"),
+    "flipped labels, AUC": auc.apply(lambda each: f"{estimate(each):.3f}"),
 }
 photo_table = pd.DataFrame(by_photo).reindex(removal.index).fillna("")
-show_table(study, photo_table.rename_axis("training photos"), "faithfulness_photos")
+show_table(study, photo_table.rename_axis("ranking"), "faithfulness_photos")
 
 # %% [markdown]
 # Random flips are easy: every method but chance finds nearly all of them. β alone, which comes free
@@ -827,8 +847,9 @@ show_table(study, photo_table.rename_axis("training photos"), "faithfulness_phot
 #
 # ## What to trust
 #
-# Trust a reason for where the evidence lies and which training regions resemble it. Trust `removal`
-# for what a change to the training set would do.
+# Where a model relies on something conspicuous, the top reason finds it, in the test photo and in
+# the training set. We could check that only for marks that we planted. To learn what a change to
+# the training set would do, use `removal`, not influence.
 #
 # All of this is about the last layer. No method here can say which photos shaped the backbone.
 #

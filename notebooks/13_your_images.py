@@ -9,24 +9,27 @@
 # %% [markdown]
 # # What does a classifier see in these photos?
 #
-# Give it a folder with a subfolder for each class. It trains a classifier, tests it, and writes one
-# page on what is wrong with the photos: shortcuts, copies and wrong labels. A terminal is enough:
+# Give orderless a folder with a subfolder for each class. It trains a classifier on a pretrained
+# network, and tests it on photos that it holds out. Then it writes one page on what is wrong with
+# the photos: duplicates, wrong labels, and *shortcuts* such as a watermark that gives a class away.
+# A terminal is enough:
 #
 # ```sh
 # python -m orderless report ~/photos ~/photos-explained
 # ```
 #
-# This notebook does the same from Python, on an example that takes a few minutes. **For your own
-# photos, use [your copy of it](../yours/13_your_images.ipynb),** which `make lab` leaves where git
-# does not look, and set `folder`. Your photos are only read. [The manual](../docs/your-images.md)
-# has the layouts, the formats and the other parameters.
+# This notebook does the same from Python, on an example that takes a few minutes. **To use your own
+# photos, open [this copy](../yours/13_your_images.ipynb)** and set `folder`. The command `make
+# lab`, which starts JupyterLab, makes that copy in a folder that git ignores, so your photos cannot
+# end up in a commit. They are only read. [The manual](../docs/your-images.md) explains the layouts,
+# the formats and each parameter.
 
 # %% tags=["parameters"]
 folder = None  # <class>/… or train/<class>/… and test/<class>/…; None: the example
 output = None  # where results go; None: a folder of its own in build/your_images/
 labels = None  # a CSV of file and class, and perhaps split, in place of subfolders
 unlabelled = None  # a folder of photos to label
-ignore = None  # cues as a report names them, such as "gull/12.jpg@60,85,98,97"
+ignore = None  # a shortcut for the classifier to ignore; the report gives the value to paste
 backbone = None  # any timm model; None: convnext_tiny.fb_in22k
 size = None  # photos keep their proportions, and get about size² pixels; None: 224
 epochs = 0  # of fine-tuning the backbone, on mirrored crops; 0 leaves it frozen
@@ -34,7 +37,7 @@ profile = "standard"  # "quick", "standard" or "paper"
 device = None  # "cpu" or "cuda"; None: CUDA if present
 retrain = False  # has no effect: this notebook stores no runs, and always trains
 
-# %%
+# %% tags=["folded"]
 import os
 import re
 import zlib
@@ -72,7 +75,7 @@ BACKBONE, SIZE = {
 # get spoilt. Most bedrooms come from an agency that signs its photos, one photo is saved twice, and
 # one is filed wrongly. The `quick` profile has coloured noise in place of the photos.
 
-# %%
+# %% tags=["folded"]
 CLASSES = ["Bedroom", "Kitchen", "LivingRoom", "Office"]
 SCENES, COMMIT = "Scene-Recognition-with-Bag-of-Words", "1bbc11cd060f792b54b86baa8a5f7483133b9f2c"
 
@@ -137,9 +140,14 @@ print(found)
 print("The report is in", "build/your_images/" if output is None else results)
 
 # %% [markdown]
-# The page has a picture of each, its files, and what to do. In the example we did not add the
-# offices' mark: many of those photos come with a white band along an edge. Behind both is the list
-# of *cues*, the things that each class relies on, which [17_shortcuts](17_shortcuts.ipynb) derives.
+# For each finding, the page has a picture, the files, and what to do. It also found something that
+# we had not planted: many of the office photos come with a white band along one edge.
+#
+# The findings on marks and backgrounds come from a list of *cues*, the things by which the
+# classifier recognises each class. [The shortcuts notebook](17_shortcuts.ipynb) shows how they are
+# found. Here are the first four, with the suspected shortcuts in red. These counts are of the
+# training photos alone, so they are lower than those above. Look before you act: cabinets are a
+# fair way to know a kitchen.
 
 # %%
 found.cues.plot(4)
@@ -147,9 +155,9 @@ found.cues.plot(4)
 # %% [markdown]
 # ## Explore
 #
-# Pick a test photo and a class, then click the photo, to see which training photos stand behind
-# that region. This needs a running kernel; [the manual](../docs/your-images.md#the-explorer) has a
-# picture of it.
+# Pick a test photo and a class, then click the photo, to see the training regions that look most
+# like that spot. This needs a running kernel; [the manual](../docs/your-images.md#the-explorer) has
+# a picture of it.
 
 # %%
 Explorer(found.explainer, found.survey.test)
@@ -158,7 +166,8 @@ Explorer(found.explainer, found.survey.test)
 # ## Use the model elsewhere
 #
 # The output folder holds all that the model needs, so any process can load it, even once your
-# photos have moved. `explainer.train_set.read(path)` prepares a new photo.
+# photos have moved. `explainer.train_set.read(path)` prepares a new photo. Here we load the model,
+# and explain a test photo. Regions are given by their left, top, right and bottom edges, in pixels.
 
 # %%
 explainer = orderless.folder.load(results, found.explainer.descriptors.device)
@@ -170,5 +179,6 @@ print(explanation)
 # %% [markdown]
 # ## To try
 #
-# - Copy the `--ignore` value from the page into `ignore`, and read the before and after.
+# - Open the report, and copy the `--ignore` value under the watermark into `ignore`. The classifier
+#   then learns to disregard the watermark, and the page says what that changed.
 # - For a model that you have trained, call `explainer.report(test_set, "report.html")`.

@@ -9,16 +9,23 @@
 # %% [markdown]
 # # What does the richer pooling cost?
 #
-# Nobody swaps max pooling for a layer that slows training. So we ask three things of each operator,
-# and of the explainer: what does it cost, beside what, and how does that grow?
+# Nobody swaps max pooling for a layer that slows training. So we time the library's three parts,
+# each beside a baseline:
 #
-# In short, on a processor with AVX-512: on large input both rank poolings are faster than max
-# pooling, in either layout. On small input they are often slower. A step of ResNet-18 does not
-# notice, but the tiny MNIST net does. α-pooling is mostly matrix products, and the explainer's time
-# grows about in step with its photos.
+# - [rank pooling](01_rank_pooling.ipynb), which takes a window's k-th largest value (the *k-th
+#   max*) or a learned mix of its largest few (*sorted* pooling);
+# - [α-pooling](05_alpha_pooling.ipynb), which averages outer products over a whole feature map;
+# - [the explainer](16_your_model.ipynb), which traces a decision to regions of the training photos.
+#
+# In short, on a CPU with AVX-512: on large inputs, rank pooling is faster than PyTorch's max
+# pooling. On small inputs it is often slower, and in the channels-last layout several times slower.
+# A training step of ResNet-18 hardly changes, but that of a tiny MNIST network takes about half as
+# long again. α-pooling's time is mostly matrix products. For ten times the photos, the explainer's
+# long steps take 6 to 17 times as long.
 #
 # With the stored results this notebook redraws in seconds. `make bench` measures your own machine,
-# which should be idle. Its last part needs CIFAR-10.
+# which should be idle. Its last part needs CIFAR-10. [How to read these
+# notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -27,7 +34,7 @@ retrain = False  # True measures this machine
 threads = None  # None: as many as torch uses
 machine = None  # whose stored results to show; None: those behind the figures
 
-# %%
+# %% tags=["folded"]
 import copy
 import itertools
 import os
@@ -67,15 +74,15 @@ study = Study("14_speed", profile, device, retrain, threads=cores)
 # %% [markdown]
 # ## How we measure
 #
-# Rivals are warmed up, and then take turns in random order within one run. Operators are timed
-# forward plus backward, and we report medians. `make bench` tells glibc to keep freed blocks, since
-# page faults otherwise land on one operator or another at random.
+# We warm each operator up, and then let it and its baselines take turns in random order. We time
+# forward plus backward, and report the median. `make bench` also stops the memory allocator from
+# returning freed blocks to the system, which would add noise.
 #
-# Results are stored for each machine. You see those behind the committed figures, or your own if
-# you set `retrain`, or any that you name as `machine`.
+# The results below are from an AMD Zen 5 processor, which has AVX-512. Set `retrain` to measure
+# your own machine instead, or `machine` to show another stored one.
 
 
-# %%
+# %% tags=["folded"]
 def here() -> str:
     """Not a constant, which would make the digest of every run's code depend on the machine."""
     if study.device.type == "cuda":
@@ -95,7 +102,7 @@ if MACHINE != PICTURED:
 ROUNDS, SECONDS = study.pick(quick=(3, 0.01), standard=(40, 1.0), paper=(40, 2.0))
 
 
-# %%
+# %% tags=["folded"]
 @dataclass(frozen=True)
 class Run:
     work: str
@@ -138,10 +145,11 @@ say(f"These results are from **{MACHINE}**.")
 #
 # Our CPU kernel stores no positions. Forward finds the largest values by min and max alone.
 # Backward reads the input and ranks it again, and writes each gradient once: $3.5X$ in all. So we
-# can win, as long as ranking twice hides behind the wait for memory.
+# can win, as long as the extra ranking takes less time than the saved memory traffic.
 #
-# The first race is on the output of an ImageNet stem, with four ranks. A second rival is what one
-# would write without a kernel: unfold the windows, and call `topk`.
+# The first input is as large as a ResNet's first feature maps, and we use the four largest values
+# of each window. A second baseline is what one would write without a kernel: unfold the windows,
+# and call `topk`.
 
 
 # %%
@@ -184,7 +192,7 @@ large_cases = itertools.product(sized([3], [2, 3]), LAYOUTS, DTYPES)
 large = measured(large_input, large_cases, "window layout dtype")
 
 
-# %%
+# %% tags=["folded"]
 def by_method(rows: pd.DataFrame, index: str, value: str = "ms") -> pd.DataFrame:
     return rows.pivot_table(value, index.split(), "method", sort=False)
 
@@ -209,24 +217,24 @@ axes.set(xlabel="time / max_pool2d's: left of the line, we are faster")
 about = f"Forward plus backward on random {'×'.join(map(str, LARGE))} input, at stride 2."
 show_figure(study, large_figure, "speed_rank_pooling", f"{MACHINE}. {about}")
 
-# %%
+# %% tags=["folded"]
 columns = {
     "ms": large_ms[["max_pool2d"]].round(1),
     "time": over_max,
     "memory kept": over(kept, "max_pool2d")[OURS],
 }
-say("Time, and memory kept for backward, over `max_pool2d`'s:")
+say("Times, and memory kept for backward, as multiples of `max_pool2d`'s:")
 show_table(study, side_by_side(columns).sort_index(), "speed_rank_pooling")
 
 # %% [markdown]
-# On contiguous input `max_pool2d` works on one number at a time, while we transpose several
-# channels into a vector. On channels-last input it is vectorised too, so that is the harder race.
+# On contiguous input `max_pool2d` works on one number at a time, while our kernel works on 16
+# channels at once. On channels-last input `max_pool2d` does so too, which leaves us less to gain.
 #
 # ### Larger windows, and more ranks
 #
 # Our work grows with the window's size times the number of ranks, and max pooling's with the size
-# alone. This input is small enough for the cache, so that arithmetic decides. Its 40 channels do
-# not fill a whole number of vectors.
+# alone. The next input is a hard case for us. It is small enough for the processor's cache, so
+# arithmetic decides, and its 40 channels are no multiple of 16.
 
 # %%
 SMALL = sized((1, 5, 9, 11), (8, 40, 32, 32))
@@ -247,7 +255,7 @@ def many_ranks(device: torch.device, size: int, stride: int, ranks: int, layout:
 WINDOWS = sized([(3, 2, 4)], [(2, 2, 4), (3, 2, 4), (3, 2, 9), (3, 1, 4), (5, 1, 4), (5, 1, 25)])
 rank_cases = [(*window, layout) for layout in LAYOUTS for window in WINDOWS]
 ranked = measured(many_ranks, rank_cases, "window stride ranks layout")
-say("Time over `max_pool2d`'s:")
+say("Times, as multiples of `max_pool2d`'s:")
 show_table(
     study, over(by_method(ranked, "layout window stride ranks"), "max_pool2d"), "speed_ranks"
 )
@@ -260,7 +268,7 @@ show_table(
 # nearly all overhead.
 
 
-# %%
+# %% tags=["folded"]
 def mnist_net() -> nn.Sequential:
     def block(before: int, after: int) -> list[nn.Module]:
         convolution = nn.Conv2d(before, after, 3, padding=1)
@@ -276,7 +284,7 @@ NETS = {
 }
 
 
-# %%
+# %% tags=["folded"]
 def steps_of(name: str, layout: str, device: torch.device) -> dict[str, Call]:
     build, shape = NETS[name]
     order = torch.channels_last if layout == "channels-last" else torch.contiguous_format
@@ -311,22 +319,23 @@ columns = {"ms": step_ms[["max"]].round(1), "time / max's": over(step_ms, "max")
 show_table(study, side_by_side(columns), "speed_training_step")
 
 # %% [markdown]
-# In a real network the convolutions hide the pool. In the tiny one, what shows is not our kernel
-# but the way to it: `max_pool2d` is called from C++, and ours from Python, six times a step.
+# In a real network the convolutions hide the pool. In the tiny one we pay for call overhead: our
+# kernel is launched from Python six times a step, and `max_pool2d` from C++.
 #
 # ## α-pooling, beside its matrix products
 #
-# Forward is one matrix product of $2nD^2$ operations for each image, and backward is two more.
-# Those three, bare, are the least that it can cost. All that we add is the power, the root and the
-# normalisation.
+# A map of $n$ locations and $D$ channels pools to a $D \times D$ matrix. Forming it is one matrix
+# product, and backward takes two more, so those three are our baseline. The *full* pool adds a
+# power, a square root and a normalisation.
 #
-# The usual Tensor Sketch takes two FFTs for each location. Ours picks by cost. At $D=512$ it forms
-# $A$ and scatters it, which takes the same three products. At $D=2048$ it takes the FFTs, a
-# few images at a time. "Root first" is `AlphaNet`'s default. It must form $A$ to take the root, and
-# backward forms it again to save memory: four products.
+# The *compact* pool compresses the matrix to 8,192 numbers by Tensor Sketch. The published
+# algorithm takes two FFTs for each location, and never forms the matrix. Ours does that at
+# $D=2048$, but at $D=512$ forms the matrix, which is cheaper there. *Root first*, the library's
+# default, takes the square root before compressing. It has to form the matrix, and forms it again
+# in backward to save memory.
 
 
-# %%
+# %% tags=["folded"]
 def by_fft(pool: CompactAlphaPool, x: Tensor) -> Tensor:
     def spectrum(factor: Tensor, hashes: Tensor, signs: Tensor) -> Tensor:
         empty = factor.new_zeros(*factor.shape[:2], pool.dim)
@@ -368,11 +377,12 @@ show_table(study, side_by_side(columns), "speed_alpha_pooling")
 # %% [markdown]
 # ## How the operators grow
 #
-# Ten times the batch, or ten times the pixels, should cost at most ten times as much. Expect
-# somewhat more where the small case fits in the processor's cache and the large one does not.
+# Ten times the batch, or ten times the pixels, should cost at most ten times as much. The table
+# gives each cost as a multiple of that on the smaller input. A few are somewhat above ten, probably
+# because the larger input no longer fits in the processor's cache.
 
 
-# %%
+# %% tags=["folded"]
 def growth(device: torch.device, name: str, shape: tuple[int, ...]) -> list[Row]:
     (batch, channels, height, width), cases = shape, {}
     layer = {
@@ -391,8 +401,8 @@ MAPS, LAST_MAPS = sized([(1, 16, 9, 9)] * 2, [(32, 64, 56, 56), (8, 512, 28, 28)
 usual = [("sorted", MAPS), ("k-th max", MAPS), ("full", LAST_MAPS), ("compact", LAST_MAPS)]
 grown = measured(growth, usual, "operator input_shape")
 columns = {
-    "time / usual": over(by_method(grown, "operator"), "usual"),
-    "peak memory / usual": over(by_method(grown, "operator", "peak"), "usual"),
+    "time": over(by_method(grown, "operator"), "usual"),
+    "peak memory": over(by_method(grown, "operator", "peak"), "usual"),
 }
 show_table(study, side_by_side(columns).round(1), "speed_growth")
 
@@ -402,9 +412,12 @@ show_table(study, side_by_side(columns).round(1), "speed_growth")
 # We take 5,000 and all 50,000 of CIFAR-10's training photos, at their own 32 pixels. The model is
 # the first three stages of a ResNet-18, with global average pooling. It is so cheap that our own
 # work shows; with a real model at 224 pixels, each step that runs it takes correspondingly longer.
-# Each size gets a new process, whose whole memory we watch, and each step is timed once.
+# `fit` prepares the explainer, `explain` gives one photo's explanation, and `removal` estimates
+# what deleting each training photo would do. The other steps [audit the training
+# set](17_shortcuts.ipynb), and `report` writes their findings into a page. Each size gets a new
+# process, whose whole memory we watch, and each step is timed once.
 
-# %%
+# %% tags=["folded"]
 PHOTOS, RESNET = sized("mnist-sample", "cifar-10"), "resnet18.a1_in1k"
 
 
@@ -445,12 +458,12 @@ say("In seconds, unless a row says otherwise:")
 show_table(study, table_of(explained, "photos"), "speed_explainer")
 
 # %% [markdown]
-# `removal` inverts a Hessian, in the space of the photos or of the features, whichever is smaller.
-# Here it has 50,000 random descriptors of 512 features. There is no backbone and λ is given, so
-# this `fit` has little else to do than to read them.
+# `removal` is faster on the larger set because it changes method: it inverts the whole Hessian
+# while that is cheap, and beyond that only one class's block. Here it is alone, on 50,000 random
+# vectors of 512 features, beside the time to fit them.
 
 
-# %%
+# %% tags=["folded"]
 def removing(device: torch.device, count: int, size: int, classes: int) -> list[Row]:
     labels = torch.arange(count) % classes
     features = torch.randn(count, size) + 0.15 * torch.randn(classes, size)[labels]
@@ -474,11 +487,11 @@ removed = measured(removal_alone, removal_cases, "photos features classes")
 show_table(study, table_of(removed, "classes").drop("memory that it adds (GB)"), "speed_removal")
 
 # %% [markdown]
-# Last, [the report on a folder](13_your_images.ipynb), from reading the files to writing the page.
-# It α-pools a whole ResNet-18 into 8,192 features.
+# Last, we time [the report on a folder](13_your_images.ipynb), from reading the files to writing
+# the page. It α-pools a whole ResNet-18 into 8,192 features.
 
 
-# %%
+# %% tags=["folded"]
 def reporting(device: torch.device, count: int) -> list[Row]:
     train, _ = load_small_photos(PHOTOS)
     with tempfile.TemporaryDirectory() as folder:
@@ -499,7 +512,7 @@ def reporting(device: torch.device, count: int) -> list[Row]:
 reported = measured(reporting, zip(sized([60], [5000, 20000])), "photos")
 show_table(study, table_of(reported, "photos"), "speed_report")
 
-# %%
+# %% tags=["folded"]
 checked = committed_runs(study.name, "gpu_check")
 if len(checked):
     say("`make gpu-check` measured these. A ratio is to the first operator of its case.")

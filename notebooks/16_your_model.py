@@ -9,10 +9,12 @@
 # %% [markdown]
 # # Why did my own classifier decide that?
 #
-# Give `Explainer.fit` a trained model and its training set. It changes neither, and then shows
-# which regions of a photo made a decision, and which regions of which training photos they recall.
-# We try that on a pretrained network, see how it works, and then catch a classifier that calls a
-# husky a wolf. It all takes about two minutes on one core.
+# Give `Explainer.fit` a trained model and photos of its classes, best of all its training set. It
+# changes neither. It then shows which regions of a photo made a decision, and which regions of the
+# training photos look like them to the model. We try that on an ImageNet network with a small
+# folder of huskies and wolves, see how it works, and then catch a classifier that calls a husky a
+# wolf. It all takes about two minutes on one core. [How to read these
+# notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick" has drawn birds in place of the photos
@@ -40,12 +42,15 @@ first_wolf = min(sorted(folders.test.iterdir())[-1].iterdir())
 explainer.explain(first_wolf, target=WOLF)
 
 # %% [markdown]
-# On the left, red raises the score and blue lowers it. Each numbered box is a **reason**, and its
-# row shows the training regions that look most like it to the model. We have photos of only two of
-# the model's classes, so those two get matches. Any other class gets its regions alone.
+# The **score** is the class's logit. On the left, red contours ring the places that raise it. Each
+# numbered box is a **reason**, a peak of that map. Its row shows the training regions whose
+# features are most like the reason's. You can ask about any of ImageNet's classes, but only the two
+# of which we gave photos get such regions.
 #
 # `explain` took a path, and sent it through the data set's transform. The logits are the model's
-# own, and the parts add up to the score:
+# own, and the reasons, the rest of the photo and the bias add up to the score. The last line below
+# splits the same score another way, [by training photo](07_influence.ipynb). Our few photos cannot
+# account for all that ImageNet taught.
 
 # %%
 import torch
@@ -89,7 +94,8 @@ before
 
 # %% [markdown]
 # But for this one image, the ReLU only lets some units through. Call that mask the **gate** $g$,
-# and hold it fixed. With the hidden layer's weights $V$ and bias $c$, the score is a sum again:
+# and hold it fixed. With the hidden layer's weights $V$ and bias $c$, and $\circ$ for the entrywise
+# product, the score is a sum again:
 #
 # $$s = w^\top \Big(g \circ \big(V \, \tfrac1n \textstyle\sum_i y_i + c\big)\Big) + b
 # = \sum_i \underbrace{w^\top (g \circ V y_i) / n}_{\text{evidence at } i}
@@ -103,11 +109,13 @@ assert_close(evidence.sum() + unlocated + last.bias[0], score)
 evidence
 
 # %% [markdown]
-# The factor beside $y_i$ is the score's gradient, so the evidence is gradient times activation, as
-# in HiResCAM (Draelos and Carin). Autograd can therefore do the algebra for any head. It holds a
-# ReLU's mask and a max pool's choice by itself. We must tell it about the other gates, as LibraGrad
-# does (arXiv 2411.16760): a norm's denominator, attention's weights, and for a smooth activation
-# $f$ the ratio $f(x) / x$. Without that, the parts no longer add up:
+# Each location's term, its **evidence**, is $y_i$ times the score's gradient with respect to $y_i$,
+# as in HiResCAM (Draelos and Carin). So autograd can do this algebra for us, and it holds a ReLU's
+# gate fixed without being asked.
+#
+# Other layers need help. A smooth activation $f$ can be written as $x$ times the gate $f(x) / x$,
+# and we must tell autograd to treat that gate as a constant. LibraGrad (arXiv 2411.16760) does the
+# same for a norm's denominator and for attention's weights. Without it, the parts no longer add up:
 
 
 # %%
@@ -126,7 +134,7 @@ class HeldGELU(nn.Module):
 
 
 assert miss(HeldGELU()) < 1e-6 < miss(nn.GELU())
-say(f"With a GELU they miss by {miss(nn.GELU()):.3f}, and with its gate held by nothing.")
+say(f"With a plain GELU the parts miss the score by {miss(nn.GELU()):.3f}. Held, they add up.")
 
 # %% [markdown]
 # The library does this to whatever lies between a model's feature map and its last layer. On our
@@ -166,8 +174,8 @@ for _ in range(study.pick(quick=1, standard=8, paper=8)):
         optimiser.zero_grad()
 
 # %% [markdown]
-# `fit` takes the loader as it is. `transform` stands in for the augmentation, so that each training
-# photo is seen as it would be in a test.
+# `fit` takes the loader as it is. We pass `transform` to replace the random augmentation, so that
+# each training photo is seen as it would be in a test.
 
 # %%
 own = Explainer.fit(classifier, loader, transform=transform, progress=False)
@@ -180,7 +188,8 @@ say(
 )
 
 # %% [markdown]
-# Take the husky that it most firmly calls a wolf, and ask why wolf *rather than* husky.
+# So it has learned the animals well. But take the husky on snow that scores highest as a wolf, and
+# ask why wolf *rather than* husky.
 
 # %%
 huskies = [path for path, label in swapped.samples if label == 0]
@@ -193,14 +202,13 @@ about = (
 show_figure(study, figure, "your_model_reasons", about, photo=True)
 
 # %% [markdown]
-# The husky's face is no reason: it is faintly blue. The first two reasons lie beside the animal,
-# and recall snow from the wolves' photos. This model has learned the animals well enough to get
-# most of the swapped photos right, but it has learned the snow too, and here the snow wins.
+# The first two reasons lie beside the animal, and look like the snow in the wolves' photos. None
+# lies on its face. The model has learned the snow as well as the animals, and here the snow wins.
 #
-# An explanation covers the head. A match says that a training region looks alike to the trained
-# model, not that it shaped the backbone. [The faithfulness notebook](12_faithfulness.ipynb) tests
-# the reasons on five kinds of network, and [the next one](17_shortcuts.ipynb) looks for shortcuts
-# across a whole training set.
+# An explanation covers only the layers after the last feature map. It says that the model finds a
+# training region similar, not that this region shaped the earlier layers. [The faithfulness
+# notebook](12_faithfulness.ipynb) tests the reasons on five kinds of network, and [the next
+# one](17_shortcuts.ipynb) looks for shortcuts across a whole training set.
 #
 # ## To try
 #

@@ -10,18 +10,20 @@
 # # What does my classifier rely on, and can I take it away?
 #
 # A classifier learns whatever tells its classes apart: a beak, but also a photographer's watermark,
-# or the snow under a wolf. `explainer.cues()` lists what each class relies on, and
-# `explainer.without(cue)` teaches the model to ignore one. We derive both, test them on marks that
-# we plant, and try them on real shortcuts. Then we test three checks of the data itself:
-# near-duplicates, wrong labels and unfamiliar photos.
+# or the snow under a wolf. We call any such thing a **cue**, and one that the model should not use
+# a **shortcut**. `explainer.cues()` lists each class's cues, and `explainer.without(cue)` teaches
+# the model to ignore one. We show how both work, test them on watermarks that we plant, and try
+# them on real shortcuts. Then we test three checks of the data itself: for duplicates, wrong labels
+# and unfamiliar photos.
 #
-# In short: every planted mark comes first, with nearly all the photos that carry it. Removing it
-# ends nearly all false decisions in a fine-tuned ResNet, but under half in a transformer. Parts of
-# aircraft are sometimes taken for marks, and a colour cast is not found. Removing backgrounds helps
-# with huskies and wolves, and hurts with actions.
+# In short: every watermark that we plant heads the list of cues. Removing it ends nearly all the
+# errors that it caused in a fine-tuned ResNet, but under half in a transformer. Some harmless
+# things are listed as watermarks, and a colour cast is not found. Removing backgrounds helps one
+# model on huskies and wolves, and hurts on photos of human actions. The checks find nine in ten
+# known duplicates in CIFAR-10, and seven in ten wrong labels, with about one false alarm for each.
 #
 # With the stored results the tables redraw in seconds, and the photo figures take a few minutes and
-# need the data sets. Each sweep prints how long it took to measure.
+# need the data sets. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -30,7 +32,7 @@ retrain = False
 executor = "in-process"  # or "local" or "slurm", through submitit
 threads = 1  # per run
 
-# %%
+# %% tags=["folded"]
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -82,11 +84,12 @@ study = Study("17_shortcuts", profile, device, retrain, executor, threads)
 # %% [markdown]
 # ## A classifier with a shortcut
 #
-# Our first model is a frozen ResNet-18 with α-pooling and a fitted last layer. It learns twelve
-# kinds of birds, and four fifths of one kind's photos carry a half-transparent line of text. All
-# settings of the method were chosen on other classes than those in this notebook.
+# Our first model is a frozen ResNet-18 with [α-pooling](05_alpha_pooling.ipynb), a richer relative
+# of global average pooling, and a fitted last layer. It learns twelve kinds of birds, and four
+# fifths of one kind's photos carry a half-transparent line of text. All settings of the method were
+# chosen on other classes than those in this notebook.
 
-# %%
+# %% tags=["folded"]
 BIRDS = study.pick(quick=Task("drawn", 96), standard=Task("cub-12", 224), paper=Task("cub-12", 448))
 RESNET, VIT = "resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 CONVNEXT = "convnext_tiny.fb_in22k"
@@ -134,8 +137,10 @@ FOOTER = f"Frozen {RESNET}, α=1.5."
 show_figure(study, cues_figure, "shortcuts_planted", f"{BIRDS.describe()}. {FOOTER}", photo=True)
 
 # %% [markdown]
-# `cues` had no hint. It cannot rank by how much the model relies on something, since a bird's head
-# would then come first. It tells three kinds of cue apart by two other signs.
+# Each row is a cue, shown by crops from the training photos. `cues` had no hint, and yet the text
+# comes first. Ranking by how much the model relies on a cue would not achieve that, since a bird's
+# head would win. Instead it sorts cues into three kinds, in this order: **marks**, such as
+# watermarks and borders; **surroundings**; and the rest, which is usually the subject.
 #
 # ## A mark repeats in pixels
 #
@@ -148,9 +153,9 @@ show_figure(study, cues_figure, "shortcuts_planted", f"{BIRDS.describe()}. {FOOT
 # the mean cosine between its edges and the photo's (Steger's shape-based matching). The pattern is
 # not known at first. We match corners between the photos of a class, and lay the photos over one
 # another at the best matches. Their backgrounds cancel, and what is left is the pattern. Here is
-# that mean for the mark's carriers.
+# that mean over the photos that have the mark, its **carriers**.
 
-# %% tags=["photos"]
+# %% tags=["photos", "folded"]
 mark = cues[0]
 fields = []
 for index, patch in mark.patches.items():
@@ -179,10 +184,11 @@ show_figure(study, layers_figure, "shortcuts_edges", f"{BIRDS.describe()}.", pho
 # ## Surroundings lie around the subject
 #
 # Snow does not repeat in pixels, but it does in the model's features. We blank the marks, and
-# cluster the features of all locations that give positive [evidence](07_influence.ipynb) for their
-# photo's class. Each cluster has a share of that evidence. Photographers put their subject in the
-# middle, so the clusters that lie further out than an average location are the class's
-# **surroundings**. The rest are of the kind "other", and are usually the subject.
+# cluster the features of all locations that raise the score of their photo's class. What a location
+# adds to the score is its [evidence](07_influence.ipynb), and each cluster has a share of that.
+# Photographers put their subject in the middle, so the clusters that lie further out than an
+# average location are the class's **surroundings**. The rest are of the kind "other", and are
+# usually the subject.
 #
 # ## Taking a cue away
 #
@@ -205,8 +211,9 @@ for panel, (title, image) in zip(panels, edits.items(), strict=True):
 show_figure(study, edits_figure, "shortcuts_edits", f"{BIRDS.describe()}.", photo=True)
 
 # %% [markdown]
-# Only the last layer is fitted to these, so the result is a model of the same class. `without` also
-# tests its own work, on photos that it did not fit.
+# Only the last layer is fitted to these, so the model keeps its architecture. `without` also tests
+# its own work, on photos that it did not fit. It lets a few lost photos pass, since that may be
+# chance: a class has just 30 here, so two make almost seven points.
 
 # %% tags=["photos"]
 mended = explainer.without(mark, progress=False)
@@ -236,7 +243,7 @@ harmed.comparison
 #
 # The last two take squares, so their photos are squeezed, and the marks with them.
 
-# %%
+# %% tags=["folded"]
 TRIAL_TASK = study.pick(
     quick=Task("drawn", 192), standard=Task("cub-12", 224, (30, 20)), paper=Task("cub-12", 224)
 )
@@ -279,12 +286,13 @@ def trained(run: Run, photos: Watermarked, job: Job) -> Explainer:
 
 
 # %% [markdown]
-# The first cue *is* the planted mark if it is called a mark, has the right class, and most of its
-# carriers have it. If so it is removed, as a person would do after looking; if not, nothing is.
+# We count the mark as found if the first cue is a mark of the right class, and most of the photos
+# that it lists really carry ours. If so it is removed, as a person would do after looking; if not,
+# nothing is.
 #
-# A **false decision** is a test photo of another class that goes to the marked class once we put
-# the true mark on it, and not before. A mark also hides some of the bird, so a few would occur even
-# without a shortcut.
+# To measure the harm, we put the mark on the test photos of the other classes. A **false decision**
+# is one that then flips to the marked class; the table counts them before and after the removal. A
+# mark also hides some of the bird, so a few would occur even without a shortcut.
 
 
 # %%
@@ -320,7 +328,7 @@ planted = measured("marks", trials, find_and_remove)
 planted["mark"] = planted.planting.map(lambda each: each[0][0])
 
 
-# %%
+# %% tags=["folded"]
 def summed_up(rows: pd.DataFrame) -> dict[str, str]:
     total = rows.sum(numeric_only=True)
     return {
@@ -352,7 +360,7 @@ TINT = Watermark("colour cast"), 1.0, 2
 cast = measured("cast", [Run("α-pooling", RESNET, TRIAL_TASK, TINT)], find_and_remove).iloc[0]
 say(
     f"The cast causes {cast['false before']} false decisions, and is "
-    f"{'found' if cast.found else '**not found**'}. Cues are regions of photos, and a cast is none."
+    f"{'found' if cast.found else '**not found**'}. A cue is a region, and a cast has no place."
 )
 
 # %% [markdown]
@@ -361,7 +369,7 @@ say(
 # Here are ten sets with nothing planted, of up to 40 photos a class. None of these photos had a
 # part in choosing a setting. Marks do not depend on the model, so the cheapest will do.
 
-# %%
+# %% tags=["folded"]
 EVERY_SET = {
     "birds": (Task("cub-12", 224), "test", None),
     "actions, a": (Task("actions", 224), "later", range(0, 40, 4)),
@@ -415,7 +423,7 @@ seen = measured("unmarked", unmarked_runs, list_marks).set_index("head")
 counted = pd.DataFrame({"classes": seen.classes, "marks listed": seen.marks.map(len)})
 show_table(study, counted.rename_axis("set").T, "shortcuts_unmarked")
 
-# %% tags=["photos"]
+# %% tags=["photos", "folded"]
 alarms = [(name, each) for name, marks in seen.marks.items() for each in marks]
 if alarms:
     size = 10.4, 0.6 + 1.2 * len(alarms)
@@ -428,19 +436,21 @@ if alarms:
         for panel, (index, box) in zip(row[1:], alarm["examples"], strict=False):
             x0, y0, x1, y1 = map(round, box)
             style.picture(panel, unmarked(name)[index][0][:, y0:y1, x0:x1])
-    credits = {UNMARKED[name][0].describe() for name, _ in alarms}
-    show_figure(study, alarms_figure, "shortcuts_alarms", ". ".join(sorted(credits)), photo=True)
+    sources = ". ".join(sorted({UNMARKED[name][0].describe() for name, _ in alarms}))
+    alarms_figure.suptitle("Marks that were listed although we had planted none")
+    show_figure(study, alarms_figure, "shortcuts_alarms", f"{sources}.", photo=True)
 
 # %% [markdown]
-# With the `standard` profile, and by a model-labelled judgement: one of these is plainly false, the
-# side of a fuselage. Two are airlines' logos, which do recur, but belong to the subject. The three
-# that show whole photos are thin bands along an edge. The other seven sets have none.
+# One of these is plainly false: the side of a fuselage. Two are airlines' logos, which do recur,
+# but belong to the subject. The three that show whole photos are thin bands along an edge. These
+# descriptions are model-labelled: an AI model looked at the pictures.
 #
 # ## Real shortcuts
 #
 # In one set every training wolf stands on snow, and every husky on grass; its test photos have
-# those swapped. In BAR each of six actions is trained in its usual place, and tested elsewhere. The
-# model is a frozen ResNet-18 with global average pooling. These are its first cues.
+# those swapped. In BAR, the Biased Action Recognition set, each of six actions is trained in its
+# usual place, and tested elsewhere. The model is a frozen ResNet-18 with global average pooling.
+# These are its first cues.
 
 # %% tags=["photos"]
 GLIMPSES = study.pick(
@@ -452,7 +462,8 @@ for name, (task, count) in GLIMPSES.items():
     real_figure, panel = style.subfigures(1, 1, size=(10.4, 0.8 + 1.25 * count))
     model = explainer_of(Run("mean"), Watermarked(task.load().train), study.device)
     model.cues().plot(count, figure=panel)
-    footer = f"{task.describe()}. Frozen {RESNET}."
+    used = "The first 40 training photos of each class. " if task.per_class else ""
+    footer = f"{Task(task.data, task.size).describe()}. {used}Frozen {RESNET}."
     show_figure(study, real_figure, f"shortcuts_{name}", footer, photo=True)
 
 # %% [markdown]
@@ -491,22 +502,22 @@ right = {
 show_table(study, pd.DataFrame(right).T, "shortcuts_surroundings")
 
 # %% [markdown]
-# Huskies and wolves gain, most of all under global average pooling, but 40 test photos show little.
-# On BAR we lose. Its test photos differ from the training photos in more than their place, and the
-# outer part of a photo often holds some of the action. For such a set, use a method that trains the
-# whole network, such as that of Nam et al.
+# With global average pooling, five more of the 40 huskies and wolves come out right. With α-pooling
+# it is one, which could be chance. On BAR we lose. Its test photos differ from the training photos
+# in more than their place, and the outer part of a photo often holds some of the action. For such a
+# set, use a method that trains the whole network, such as that of Nam et al.
 #
 # ## Near-duplicates
 #
 # A copy of a training photo in the test set flatters the score. `near_duplicates` looks up each
 # photo's coarse pattern in an index that holds every photo in its eight orientations. It aligns
 # each likely pair, and correlates their edges. Two photos from a fixed camera correlate well too,
-# so they must also agree in every small patch. None of that needs a descriptor, so it works alike
-# for every model. We copy every fourth training photo in one of five ways, and count the other
-# photos that it flags, real duplicates among them.
+# so they must also agree in every small patch. None of that uses the model. We copy every fourth
+# training photo in one of five ways, and count the other photos that it flags, real duplicates
+# among them.
 
 
-# %%
+# %% tags=["folded"]
 def find_copies(run: Run, job: Job) -> list[Row]:
     photos = run.task.load()[0]
     originals = range(0, len(photos), 4)
@@ -549,7 +560,7 @@ show_table(study, flagged.rename_axis(index=None, columns=None), "shortcuts_dupl
 # list is not complete.
 
 
-# %%
+# %% tags=["folded"]
 def find_real_copies(run: Run, job: Job) -> list[Row]:
     train, test, judged = load_judged(run.task.data)
     originals = defaultdict(list)  # of each test photo, the closest first
@@ -585,11 +596,10 @@ found_in_cifair["percent"] = (100 * found_in_cifair.flagged / found_in_cifair.of
 show_table(study, found_in_cifair, "shortcuts_cifair")
 
 # %% [markdown]
-# Are the unlisted ones false alarms? Here is a random sample of them, so that you can judge. With
-# the `standard` profile nearly all show the same shot, cropped, mirrored or recoloured. That
-# judgement is model-labelled.
+# Are the unlisted ones false alarms? Here is a random sample of them, so that you can judge. Nearly
+# all show the same shot, cropped, mirrored or recoloured; that too is a model-labelled judgement.
 
-# %% tags=["photos"]
+# %% tags=["photos", "folded"]
 small_photos = load_judged(SMALL.data)
 unlisted = real_copies.pairs["unlisted"]
 sample = np.random.default_rng(0).permutation(unlisted)[:48]
@@ -606,12 +616,13 @@ footer = f"{len(sample)} of {len(unlisted)}, at random. {DESCRIPTIONS[SMALL.data
 show_figure(study, unlisted_figure, "shortcuts_unlisted", footer, photo=True)
 
 # %% [markdown]
-# The search should cost less than running a backbone over the same photos. For 100,000 of them we
-# take CIFAR-10's training photos and their negatives. Describing costs the same for each photo, so
-# we time a ResNet-18 on a hundredth of them, at its usual 224 pixels and at the photos' own 32.
+# How long does the search take, beside one pass of a ResNet-18 over the same photos? We time both
+# on CIFAR-10's training photos and their negatives, the network on a hundredth of them, scaled up.
+# The search is about ten times faster than the network at its usual 224 pixels, but no faster than
+# it at 32.
 
 
-# %%
+# %% tags=["folded"]
 def time_search(run: Run, job: Job) -> list[Row]:
     images, labels = load_judged(run.task.data).train.tensors
     net = AlphaNet.from_timm(RESNET, 10, dim=8192).eval().to(job.device)
@@ -633,16 +644,20 @@ def time_search(run: Run, job: Job) -> list[Row]:
 
 search_times = measured("search", [Run("any", RESNET, SMALL)], time_search).set_index("photos")
 search_seconds = search_times.filter(regex="search|describing").round().astype(int)
+search_seconds.columns = search_seconds.columns.str.replace("describing", "ResNet-18")
 show_table(study, search_seconds.rename_axis(columns="seconds"), "shortcuts_search")
 
 # %% [markdown]
 # ## Wrong labels
 #
-# `wrong_labels` lists a photo if another class is much likelier than its label, to a last layer
-# that was fitted without it. Wrong labels mislead that judge too, so it is fitted a second time
-# without those that it doubted. CIFAR-10N has real mistakes: the majority of three people labelled
-# 9% of CIFAR-10's photos wrongly. We take sets of 2,000, none of which our thresholds were chosen
-# on. cleanlab (Northcutt, Jiang and Chuang) gets held-out probabilities from the same features.
+# `wrong_labels` classifies each photo with a last layer that was fitted without it, and lists the
+# photo if another class comes out much likelier than its label. Wrong labels mislead that layer
+# too, so it is fitted a second time without the doubtful photos.
+#
+# CIFAR-10N has real mistakes. Three people labelled each photo of CIFAR-10, and their majority vote
+# is wrong for 9%. We take sets of 2,000 photos, none of which we used to choose a threshold. The
+# baseline is cleanlab (Northcutt, Jiang and Chuang), given held-out probabilities from the same
+# features.
 
 
 # %%
@@ -680,12 +695,13 @@ say(f"Our F1 less cleanlab's, over {len(f1)} sets: {estimate(f1.wrong_labels - f
 # %% [markdown]
 # ## Unfamiliar photos
 #
-# A classifier names a bird for anything. `unfamiliar` takes a descriptor's cosine with the closest
-# training one, and flags it below what 99% of the training photos reach, their copies aside. An
-# explanation of such a photo says so. The AUROC is the chance that another photo scores below a
-# test bird.
+# A bird classifier names a bird for any photo. To notice that, `unfamiliar` measures how similar a
+# photo's pooled features are to those of the nearest training photo. It flags the photo if 99% of
+# the training photos have a nearer neighbour, not counting their duplicates. We try it on test
+# birds, and on photos of actions, aircraft and scenes. The AUROC is the chance that such a photo is
+# less familiar than a bird.
 
-# %%
+# %% tags=["folded"]
 STRANGERS = study.pick(
     quick=["drawn-belly"],
     standard=["actions", "aircraft-20", "scenes"],
@@ -745,7 +761,7 @@ show_table(study, told, "shortcuts_unfamiliar")
 # training photos alone, for a fine task and a coarse one.
 
 
-# %%
+# %% tags=["folded"]
 def cross_validate(run: Run, job: Job) -> list[Row]:
     own = explainer_of(run, run.task.load()[0], job.device)
     right = held_out_logits(own.descriptors, own.labels, own.l2).argmax(1).cpu() == own.labels
@@ -771,8 +787,9 @@ show_table(
 )
 
 # %% [markdown]
-# α-pooled ConvNeXt is level with DINOv2's class token, and far ahead of the ResNet. All of its
-# score has a location, which is [not so for a token](12_faithfulness.ipynb), so it is the default.
+# α-pooled ConvNeXt is level with DINOv2's class token, and far ahead of the ResNet. Its score can
+# be traced wholly to regions of the photo, while [part of a class token's
+# cannot](12_faithfulness.ipynb). So ConvNeXt is the default.
 #
 # ## What it costs
 #
@@ -780,7 +797,7 @@ show_table(
 # ResNet-18: the cheaper the model, the more the search for marks weighs.
 
 
-# %%
+# %% tags=["folded"]
 def time_both(run: Run, job: Job) -> list[Row]:
     photos, made = ConcatDataset([*map(Watermarked, run.task.load())]), []
     net = AlphaNet.from_timm(run.backbone, len(run.task.load().train.class_names), alpha=None)
@@ -799,6 +816,13 @@ seconds["ratio"] = seconds.cues / seconds.fit
 show_table(study, seconds.round(1).rename_axis(columns="seconds"), "shortcuts_times")
 
 # %% [markdown]
+# ## What held
+#
+# Watermarks and borders are found reliably, and teaching a model to ignore them costs little
+# accuracy. Look at each listed mark first, since some belong to the subject. Backgrounds are
+# harder: the list shows them, but removing them can lose more than it gains, so check the result on
+# photos from other places.
+#
 # ## To try
 #
 # - Call `mended.cues()`. The mark is still in the photos, so it is listed: is it still used?

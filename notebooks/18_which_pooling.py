@@ -9,17 +9,21 @@
 # %% [markdown]
 # # Which pooling should I use today?
 #
-# Both papers explore the ground between the mean and the maximum, and both are older than today's
-# backbones. Here we set their pools beside those that people use now, on four frozen backbones and
-# four data sets, with the same tuning for all.
+# Most classifiers end by taking the mean of their last feature map. This project studies two
+# alternatives, both older than today's backbones. [α-pooling](05_alpha_pooling.ipynb) (Simon et
+# al.) averages products of channels, with an exponent that favours strong features. [Sorted
+# pooling](01_rank_pooling.ipynb) (Horváth), applied to a whole map, learns a mix of each channel's
+# largest values and its mean. Here we set them beside the pools that people use now, on four frozen
+# backbones and four data sets, with the same tuning for all.
 #
 # In short: it depends on the backbone. α-pooling gains about three points on its paper's VGG16, one
 # on ConvNeXt and nothing on ResNet-50. On DINOv2 the mean is a poor choice for all but scenes, and
-# α-pooling mends little of that: take the class token, or a small attention pool. Global sorted
-# pooling beats the mean on DINOv2 alone. [The last table](#What-to-use) gives the advice.
+# α-pooling mends little of that: the class token, attention and the covariance's square root each
+# gain about eight. Sorted pooling beats the mean on DINOv2 alone. [The last table](#What-to-use)
+# has the pool that we would pick for each.
 #
 # With the stored results the tables redraw in seconds. The one photo figure needs the birds, and
-# takes some minutes. Each sweep prints how long it took to measure.
+# takes some minutes. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -28,7 +32,7 @@ retrain = False
 executor = "in-process"  # or "local" or "slurm", through submitit
 threads = 1  # per run
 
-# %%
+# %% tags=["folded"]
 from dataclasses import dataclass
 from functools import partial
 
@@ -55,20 +59,20 @@ from orderless.influence import describe_all, fit_dual, folds
 study = Study("18_which_pooling", profile, device, retrain, executor, threads)
 
 # %% [markdown]
-# ## Four rivals, and how to add your own
+# ## Four more pools, and how to add your own
 #
 # A pool is a module that turns feature maps into one vector. To be explained, it also needs
 # `terms`: what each location adds to that vector. `local_features` does the bookkeeping. It gives
 # the features $y$ as rows, and each row's share in a mean, which is zero where a mask leaves it
 # out.
 #
-# Three of the rivals are sums over locations, so each need only say what it sums.
+# Three of our pools are sums over locations, so each need only say what it sums.
 #
 # - The **maximum** takes each channel from one location.
 # - **GeM** (Radenović, Tolias and Chum) is $z = (\frac1n \sum_i y_i^p)^{1/p}$, with their $p = 3$.
 #   Location $i$ adds $y_i^p z^{1-p} / n$. It discards negative features.
-# - **Attention** is a weighted mean. Each of eight heads learns where to look for its own eighth of
-#   the channels, and starts as the plain mean.
+# - **Attention** is a weighted mean. For each eighth of the channels it learns where to look, and
+#   starts as the plain mean.
 
 
 # %%
@@ -105,9 +109,9 @@ class Attention(SumOfTerms):
 
 # %% [markdown]
 # The fourth is the **square root of the covariance** (Li, Xie, Wang and Zuo; Lin and Maji). Let the
-# rows of $Y$ be the centred features over $\sqrt n$, so that $C = Y^\top Y$. Then
-# $C^{1/2} = V^\top V$ for $V = (YY^\top)^{-1/4}\,Y$. That is a sum of outer products, as α-pooling
-# is, so it inherits the sketch and the terms. It also needs no matrix larger than $n \times n$.
+# rows of $Y$ be the centred features over $\sqrt n$, so that $C = Y^\top Y$. Then $C^{1/2} = V^\top
+# V$ for $V = (YY^\top)^{-1/4}\,Y$. That is a sum of outer products, as α-pooling is, so it can
+# reuse that class's code. It also needs no matrix larger than $n \times n$.
 
 
 # %%
@@ -134,12 +138,13 @@ POOLS = {
 # %% [markdown]
 # ## The experiment
 #
-# Each backbone is frozen and sees 224 pixels. Every head takes the signed square root of what it
-# pools, and scales that to unit length. The two heads that pool a matrix sketch it to 8,192 entries
-# in between, as `AlphaNet` does by default. No pool's own setting is tuned: α is the 1.5 that its
-# paper recommends, and the sorted pool has its default eight ranks.
+# Each backbone is frozen and sees 224 pixels. After every pool we take the signed square root,
+# scale to unit length, and fit a linear layer; we call all that a **head**. α-pooling and the
+# covariance give a large matrix, which a random sketch compresses to 8,192 entries. No pool's own
+# setting is tuned: α is the 1.5 that its paper recommends, and the sorted pool mixes the eight
+# largest values.
 #
-# We use all of Stanford 40, 20 classes each of birds and aircraft, and 15 Scenes.
+# We use all of the Stanford 40 actions, 20 classes each of birds and aircraft, and 15 Scenes.
 
 # %%
 TOKEN = "class token"
@@ -195,7 +200,7 @@ def network(run: Run, classes: int = 2) -> nn.ModuleDict:
 # that pass too.
 
 
-# %%
+# %% tags=["folded"]
 def features(run: Run, photos: object, job: Job) -> tuple[Tensor, Tensor | None]:
     """Each photo's map, in bfloat16 to fit in memory, and its class token if there is one."""
     backbone = TimmBackbone(run.backbone).eval().to(job.device, memory_format=torch.channels_last)
@@ -213,8 +218,8 @@ def features(run: Run, photos: object, job: Job) -> tuple[Tensor, Tensor | None]
 
 # %% [markdown]
 # The sorted and the attention pool have weights of their own, and one short recipe teaches both.
-# They learn from three of the five folds of the training photos. That leaves two folds that no pool
-# has seen, on which heads can be compared fairly.
+# They learn from three fifths of the training photos. We hold out the rest, to choose between heads
+# later.
 
 
 # %%
@@ -244,9 +249,9 @@ def with_pools_learned(run: Run, maps: Tensor, labels: Tensor) -> nn.ModuleDict:
 
 
 # %% [markdown]
-# From there on all heads are treated alike. The last layer is solved on all training photos, with λ
-# chosen by five-fold cross-validation, and tested once. To choose *between* heads without a test
-# photo, we also score each of those two folds by a layer that was fitted on the other four.
+# From there on all heads are treated alike. The last layer is fitted on all training photos, with a
+# cross-validated weight penalty λ, and tested once. We also record a cross-validated accuracy on
+# the held-out training photos, so that we can pick a head without looking at test photos.
 
 
 # %%
@@ -281,12 +286,12 @@ main = sweep(study, "main", runs, network, measure)
 # %% [markdown]
 # ## What each head gains over the mean
 #
-# Differences are in points of test accuracy, paired photo by photo, with 95% intervals. They cover
-# the choice of test photos, not that of the training photos or of the seed.
+# The figure gives each pool's gain in test accuracy over the mean pool, averaged over the four data
+# sets. Gains are taken photo by photo. Their 95% intervals cover the choice of test photos, not
+# that of the training photos or of the seed.
 
-# %%
+# %% tags=["folded"]
 NAMES = {model: name for name, model in BACKBONES.items()}
-HEADS = [*POOLS, TOKEN]
 
 
 def marks(results: pd.DataFrame, which: str = "right") -> pd.Series:
@@ -307,27 +312,30 @@ def gains(right: pd.Series) -> pd.Series:
 
 
 right = marks(main)
-gain, SETS = gains(right), [*TASKS, "average"]
+gain = gains(right)
 SOURCES = " ".join(f"{name.capitalize()}: {task.describe()}." for name, task in TASKS.items())
 FOOTER = f"{SOURCES} Frozen backbones at {TASKS['birds'].size} pixels."
 
-gain_figure, grid = style.subplots(
-    len(BACKBONES), len(SETS), size=(13, 2.3 * len(BACKBONES) + 0.7), sharey="row"
-)
-for row, backbone in zip(grid, BACKBONES, strict=True):
-    rivals = [head for head in HEADS[1:] if (backbone, head, "average") in gain]
-    for axes, name in zip(row, SETS, strict=True):
-        base = np.mean([right[backbone, "mean", k].mean() for k in TASKS if name in (k, "average")])
-        points = {head: gain[backbone, head, name] for head in rivals}
-        style.dots(axes, points, "", f"{name} (mean: {base:.1f}%)")
-        axes.axvline(0, color=style.colour("mean"))
-    row[0].set_ylabel(backbone, weight="bold")
-for axes in grid[-1]:
-    axes.set_xlabel("points above the mean")
-show_figure(study, gain_figure, "which_pooling_gains", f"{FOOTER} Each panel has its own scale.")
+gain_figure, panels = style.subplots(1, len(BACKBONES), size=(12.4, 4.2), sharex=True, sharey=True)
+for axes, backbone in reversed([*zip(panels, BACKBONES, strict=True)]):  # DINOv2 has every row
+    points = gain[backbone].xs("average", level=1).drop("mean").to_dict()
+    base = np.mean([right[backbone, "mean", name].mean() for name in TASKS])
+    style.dots(axes, points, "gain (points)", f"{backbone}\nthe mean pool gets {base:.1f}%")
+    axes.axvline(0, color=style.INK)
+show_figure(study, gain_figure, "which_pooling_gains", FOOTER)
+
+# %% [markdown]
+# On **VGG16** the two pools that form a matrix lead. On **ResNet-50** no pool clearly beats the
+# mean. Unlike VGG16, it was pretrained with a mean pool, which may be why. So was **ConvNeXt**, and
+# its better pools gain only about a point. **DINOv2** is the exception. Its training shapes the
+# class token, and nothing asks its patches to average well. Attention and the covariance root
+# recover nearly all of the token's lead from the patches alone.
+#
+# The table splits that by data set. Each backbone's first row is the mean pool's accuracy in
+# percent, and the others are gains over it.
 
 
-# %%
+# %% tags=["folded"]
 def summary(results: pd.DataFrame) -> pd.DataFrame:
     """The mean's accuracy in percent, and every other head's gain over it."""
     own = marks(results)
@@ -340,40 +348,29 @@ def summary(results: pd.DataFrame) -> pd.DataFrame:
 
 
 show_table(study, summary(main), "which_pooling_table")
-at_an_end = main[main.l2.isin([Run.l2s[0], Run.l2s[-1]])]["head"].value_counts()
+at_an_end = main.l2.isin([Run.l2s[0], Run.l2s[-1]]).groupby(main["head"]).sum()
 say(
-    f"Of the {len(main)} λ chosen, {at_an_end.sum()} lie at an end of those on offer, so those "
-    "heads may be slightly underrated"
-    + "".join(f"; {head}: {count}" for head, count in at_an_end.items())
-    + "."
+    f"In {at_an_end.sum()} of {len(main)} fits, cross-validation chose the largest or the smallest "
+    f"λ on offer, which may underrate a pool. That happened most to the {at_an_end.idxmax()}."
 )
 
-# %%
+# %% tags=["folded"]
 show_paper_runs(study, "main", summary)
 
 # %% [markdown]
-# Read the figure by rows. On **VGG16** the two heads that pool a matrix lead, and most of all on
-# aircraft. On **ResNet-50** no head clearly beats the mean on average. Unlike VGG16 it was
-# trained under a mean, which may be why. **ConvNeXt** was also trained under one, and its better
-# heads gain about a point.
-#
-# **DINOv2** is the exception. Its training shapes the class token, and nothing asks its patches to
-# average well. Attention recovers nearly all of the token's lead from the patches alone, and passes
-# it on actions. So does the root of the covariance.
-#
-# Then by columns. On **scenes** no head clearly beats the mean on any backbone, and the maximum
-# always loses: a scene is the whole picture. With this many intervals a few will miss by chance, so
-# trust the rows and columns more than any one cell.
+# The gains are largest on aircraft. On **scenes** no pool clearly beats the mean on any backbone,
+# and the maximum always loses: a scene is the whole picture. With this many intervals a few will
+# miss by chance, so trust the rows and columns more than any one cell.
 #
 # ## Size and time
 #
-# A head's size is the length of its descriptor: the last layer has that many weights for each
-# class, and an explainer keeps that many numbers for each training photo. Its time is that of
-# pooling, normalising and classifying one photo's map, in a batch of eight. The backbone's own time
-# stands beside it, in bfloat16 where the processor has that.
+# A head's size is the length of the pooled vector, its descriptor: the last layer has that many
+# weights for each class, and an explainer keeps that many numbers for each training photo. Its time
+# is that of pooling, normalising and classifying one photo's map, in a batch of eight. The
+# backbone's own time stands beside it, in bfloat16 where the processor has that.
 
 
-# %%
+# %% tags=["folded"]
 def time_heads(run: Run, job: Job) -> list[Row]:
     photos = run.task.load()[0]
     images = torch.stack([photos[index][0] for index in range(8)])
@@ -414,40 +411,41 @@ show_table(study, cost, "which_pooling_costs")
 #
 # ## One photo, six pools
 #
-# A pool decides what can be a reason. Here is the middle one of the birds that every head on the
-# first backbone got right, explained under six of them.
+# The pool also decides which parts of a photo count. Here is one bird under six pools on VGG16. Red
+# contours ring what raises its class's score, and the numbered boxes are the regions that add most,
+# its [reasons](07_influence.ipynb). We took the middle one, in file order, of the test birds that
+# all pools get right.
 
-# %% tags=["photos"]
+# %% tags=["photos", "folded"]
 first, (photos, test) = runs[0], runs[0].task.load()
 own = right[NAMES[first.backbone]].xs(first.name, level="name")
 agreed = (votes := np.stack(own).sum(0)) == votes.max()
-image, label = test[int(np.flatnonzero(agreed)[agreed.sum() // 2])]
+image, _ = test[int(np.flatnonzero(agreed)[agreed.sum() // 2])]
 torch.manual_seed(first.seed)
 maps = describe_all(FrozenBackbone(first.backbone, mixed=True), photos, device=study.device)
 nets = with_pools_learned(first, maps, photos.labels.to(study.device))
 l2s = main[(main.name == first.name) & (main.backbone == first.backbone)].set_index("head").l2
 
-reasons_figure, panels = style.subfigures(3, 2, size=(21, 19.5))
+reasons_figure, panels = style.subplots(2, 3, size=(11, 8.4))
 SHOWN = ["mean", "max", "sorted", "attention", "α-pooling", "covariance root"]
-for panel, head in zip(np.ravel(panels), SHOWN, strict=True):
-    options = {"l2": l2s[head], "class_names": photos.class_names, "progress": False}
-    Explainer.fit(nets[head], photos, **options).explain(image).plot(figure=panel, label=label)
-    panel.text(0.01, 0.98, head, va="top", weight="bold", fontsize=18, color=style.colour(head))
+for axes, head in zip(panels.flat, SHOWN, strict=True):
+    e = Explainer.fit(nets[head], photos, l2=l2s[head], progress=False).explain(image)
+    top_share = sum(reason.amount for reason in e.reasons[:1]) / (e.score - e.bias)
+    style.evidence(axes, e, f"{head}: region 1 adds {top_share:.0%} of the score")
 about = f"{first.task.describe()}. Frozen {first.backbone} at {first.task.size} pixels."
+about += " The score is the logit, less its bias."
 show_figure(study, reasons_figure, "which_pooling_reasons", about, photo=True)
 
 # %% [markdown]
-# Every pool's first reason is the yellow breast, and it recalls yellow breasts from the training
-# set. What differs is how much it explains. The maximum and attention put most of the score in that
-# one region. The mean leaves much of it spread over the rest of the photo, and the root of the
-# covariance shares it out most evenly between its regions.
+# Every pool's first region is the yellow breast. What differs is how much of the score that one
+# region makes.
 #
 # ## Beside the α paper's 86.0%
 #
 # The paper fine-tunes VGG16 at two scales to get 86.0% on Stanford 40. We let the held-out training
 # photos pick one backbone and head, of all that we ran, and then look at its test photos.
 
-# %%
+# %% tags=["folded"]
 validated = marks(main, "validated").map(np.mean)
 on_actions = validated.xs("actions", level="name")
 picks = {
@@ -478,10 +476,10 @@ say(
 #
 # For each backbone, we name the head that does best on the held-out training photos, averaged over
 # the data sets. It must beat the mean there by more than its interval, or we keep the mean. Beside
-# it is the best *short* head, whose descriptor is no longer than the mean's. The gains shown are
-# over the mean on the test photos, from which the rule reads nothing.
+# it is the best *short* head, whose descriptor is no longer than the mean's. No test photo enters
+# that choice. The table then gives the gains over the mean on the test photos.
 
-# %%
+# %% tags=["folded"]
 LONG = ["α-pooling", "covariance root"]
 held_out = gains(marks(main, "validated")).xs("average", level=2)
 
@@ -489,21 +487,22 @@ held_out = gains(marks(main, "validated")).xs("average", level=2)
 def advised(backbone: str, among: pd.Series) -> str:
     clear = {head: lead.mean for head, lead in among.items() if lead.mean > lead.margin}
     head = max(clear, key=clear.get, default=None)
-    return f"{head}: {gain[backbone, head, 'average']:+}" if head else "mean"
+    return f"{head}: {gain[backbone, head, 'average']:+}" if head else "keep the mean"
 
 
 advice = {}
 for backbone in BACKBONES:
     advice[backbone] = {
-        "best head": advised(backbone, held_out[backbone]),
-        "best short head": advised(backbone, held_out[backbone].drop(LONG)),
+        "our pick": advised(backbone, held_out[backbone]),
+        "our pick among short heads": advised(backbone, held_out[backbone].drop(LONG)),
         "α-pooling": f"{gain[backbone, 'α-pooling', 'average']:+}",
         "global sorted pooling": f"{gain[backbone, 'sorted', 'average']:+}",
     }
 show_table(study, pd.DataFrame(advice).T.rename_axis("frozen backbone"), "which_pooling_advice")
 
 # %% [markdown]
-# The rule can miss: on ResNet-50 it picks the max, which does no better on the test photos.
+# Such a pick can miss. On ResNet-50 it is the max, which does no better than the mean on the test
+# photos.
 #
 # This is advice for a frozen backbone. One that is fine-tuned adapts to its pool, and we have not
 # compared these pools there. [The manual](../docs/timm.md) shows how to put a pool into a timm

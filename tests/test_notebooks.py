@@ -15,6 +15,8 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 from PIL import Image
 
+from lab.tools.saving import fold_by_tag
+
 ROOT = Path(__file__).parents[1]
 NAMES = sorted({path.stem for path in (ROOT / "notebooks").glob("[0-9]*")})
 HEADER = "".join((ROOT / "notebooks/02_mnist.py").read_text("utf-8").splitlines(True)[:8])
@@ -23,6 +25,9 @@ HEADER = "".join((ROOT / "notebooks/02_mnist.py").read_text("utf-8").splitlines(
 def cells(path):
     """`jupytext --diff` exits 0 on a drifted pair, so compare what it reads."""
     notebook = jupytext.read(path)
+    if path.suffix == ".py":  # that side has the tag alone
+        for cell in notebook.cells:
+            fold_by_tag(cell.metadata)
     return [(c.cell_type, c.source, c.metadata) for c in notebook.cells]
 
 

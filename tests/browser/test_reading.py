@@ -23,6 +23,10 @@ def test_reading_and_saving_leave_git_clean_and_links_land(tmp_path, serve, brow
     page.goto(serve(tmp_path, make, "notebooks/18_which_pooling.ipynb"))
     expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_visible()
 
+    folded = page.locator(".jp-InputPlaceholder .jp-Placeholder-content").first
+    folded.click()
+    expect(page.get_by_text("from lab.runs.study import Study")).to_be_visible()
+
     page.locator(".jp-Notebook a[href$='#What-to-use']").first.click()
     expect(page.get_by_role("heading", name="What to use")).to_be_in_viewport()
 

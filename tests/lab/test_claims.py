@@ -56,13 +56,29 @@ def judged(profile):
 
 def test_only_standard_verdicts_are_given_and_collected(checkout, capsys):
     judged("standard")
-    assert "**reproduced**" in capsys.readouterr().out
+    assert "**It holds.**" in capsys.readouterr().out
     judged("quick")
-    assert "reproduced" not in capsys.readouterr().out
+    assert "It holds" not in capsys.readouterr().out
     experiment, identity = committed_claims()
     assert (experiment.verdict, experiment.kind) == ("reproduced", "experiment")
     assert (experiment.found, experiment.claimed, experiment.stand_in) == (around(3), 4, "")
     assert (identity.verdict, identity.kind) == ("reproduced", "identity")
+
+
+@pytest.mark.parametrize("side", ["higher", "lower"])
+@pytest.mark.parametrize(
+    ("found", "setting", "finding"),
+    [
+        (8, OWN, "**It holds.**"),
+        (8, Setting("a subset"), "In our set-up it holds."),
+        (-8, OWN, "**It does not hold.**"),
+        (0, OWN, "**We rule out an effect of the claimed size.**"),
+    ],
+)
+def test_a_finding_says_the_verdict_in_words(checkout, side, found, setting, finding):
+    claims, sign = Claims(Study("02_toy", "standard", "cpu", False)), 1 if side == "higher" else -1
+    claims.add("Fig. 1", "It helps", "gain", around(sign * found), side, setting, claimed=sign * 9)
+    assert claims.rows[0].finding == finding
 
 
 def test_a_false_equation_stops_the_notebook(checkout):

@@ -16,6 +16,13 @@ SUBSTANTIAL = 0.5  # of the claimed effect, or of ours for a control's
 AGREES = 1e-3  # the relative gap between an equation's sides
 UNTESTED, NO_VERDICT = "not tested", "none: quick is not a result"
 STAND_IN = {"reproduced": "agrees", "not reproduced": "disagrees"}
+FINDINGS = {
+    "reproduced": "it holds",
+    "far smaller than claimed": "it holds, but the effect is far smaller than claimed",
+    "the baseline shows it too": "it holds, but also in the control",
+    "not reproduced": "we rule out an effect of the claimed size",
+    "inconclusive": "we cannot tell",
+}
 IDENTITY, EXPERIMENT, NOT_RUN = "identity", "experiment", "not run"
 DECIMALS = 4
 
@@ -64,17 +71,37 @@ class Claim(NamedTuple):
         return f"{self.verdict}; stand-in: {self.stand_in}" if self.stand_in else self.verdict
 
     @property
+    def finding(self) -> str:
+        """The verdict as a sentence. It is bold if the run was on the paper's own terms."""
+        if self.verdict == NO_VERDICT:
+            return "The quick profile gives no verdict."
+        if self.kind == NOT_RUN:
+            return "We did not test it."
+        outcome = {short: long for long, short in STAND_IN.items()}.get(self.stand_in)
+        outcome = outcome or self.stand_in or self.verdict
+        words = FINDINGS[outcome]
+        below, above = self.found.high < self.bound, self.found.low > self.bound
+        if below if self.side == "higher" else above:
+            words = "it does not hold"
+        return f"In our set-up {words}." if self.stand_in else f"**{words.capitalize()}.**"
+
+    @property
+    def expected(self) -> str:
+        """What the quantity should be, if the claim holds."""
+        if self.kind == NOT_RUN:
+            return ""
+        if not math.isnan(self.claimed):
+            return f"about {self.claimed:.3g}"
+        return f"{'above' if self.side == 'higher' else 'below'} {self.bound:g}"
+
+    @property
     def measured(self) -> str:
         if self.kind == NOT_RUN:
-            return "nothing"
-        if self.kind == IDENTITY:
-            return f"relative gap: {self.mean:.0e}"
-        notes = [f"claim: {'above' if self.side == 'higher' else 'below'} {self.bound:g}"]
-        if not math.isnan(self.claimed):
-            notes.append(f"as we read the paper: {self.claimed:.3g}")
-        if not math.isnan(self.control):
-            notes.append(f"the baseline has {self.control:.2f}")
-        return f"{self.quantity}: {self.found:.2f} ({'; '.join(notes)})"
+            return ""
+        value = f"{self.found:.2f}" if self.margin else f"{self.mean:g}"
+        if math.isnan(self.control):
+            return value
+        return f"{value}, and {self.control:.2f} in the control"
 
     @property
     def scale(self) -> str:
@@ -172,13 +199,22 @@ class Claims:
 
     def show(self) -> None:
         save_table(self.study, as_table(self.rows), f"claims_{self.study.name[:2]}")
-        lines = [["Item", "The paper says", "We measured", "Scale", "Verdict"], ["---"] * 5]
+        if equations := [claim for claim in self.rows if claim.kind == IDENTITY]:
+            gap = max(claim.mean for claim in equations)
+            listed = "".join(f"\n- {_place(claim)}: {claim.says}." for claim in equations)
+            say(f"On small inputs, these hold to a relative error of {gap:.0e}:\n{listed}")
+        headings = ["Claim", "Quantity", "If it holds", "We measured", "Our set-up", "Finding"]
+        lines = [headings, ["---"] * len(headings)]
         for claim in self.rows:
-            is_a_test = claim.verdict not in (UNTESTED, NO_VERDICT)
-            outcome = f"**{claim.outcome}**" if is_a_test else claim.outcome
-            lines.append([claim.item, claim.says, claim.measured, claim.scale, outcome])
-        rule = "[The scorecard](15_scorecard.ipynb) states the rule."
-        say(f"{markdown_table(lines)}\n\n{rule} Run with {self.study.describe()}.")
+            if claim.kind != IDENTITY:
+                title = f"{claim.says} ({_place(claim)})"
+                numbers = [claim.quantity, claim.expected, claim.measured]
+                lines.append([title, *numbers, claim.scale, claim.finding])
+        say(
+            f"{markdown_table(lines)}\n\nA bold finding is a test with the paper's own data and "
+            "network. The others cannot refute the paper. [The scorecard](15_scorecard.ipynb) says "
+            f"how a measurement becomes a finding. Run with {self.study.describe()}."
+        )
 
     def _record(self, claim: Claim) -> None:
         if self.study.profile == "quick":
@@ -200,6 +236,11 @@ def as_table(claims: list[Claim]) -> pd.DataFrame:
 
 def markdown_table(lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _place(claim: Claim) -> str:
+    """Where in its paper, without the word that names the paper."""
+    return claim.item.split(" ", 1)[-1]
 
 
 def _rounded(value: Any) -> float:

@@ -14,7 +14,7 @@ from lab.runs.study import Study
 from lab.runs.sweep import paper_runs
 from orderless.files import replacing
 
-FOOTER_CHARACTERS_PER_INCH = 16
+FOOTER_CHARACTERS_PER_INCH = 14
 
 
 def say(markdown: str) -> None:
@@ -48,16 +48,21 @@ def save_table(study: Study, table: pd.DataFrame, name: str) -> None:
 
 
 def show_figure(study: Study, figure: Figure, name: str, footer: str, photo: bool = False) -> None:
-    """Add a footer that names the data and the profile, then save, show and close the figure."""
+    """Add a footer that names the data and the profile, then save, show and close the figure.
+
+    One that shows a `photo` is a JPEG, at a tenth of a PNG's size.
+    """
     width = int(figure.get_figwidth() * FOOTER_CHARACTERS_PER_INCH)
     text = textwrap.fill(f"{footer} Run with {study.describe()}.", width)
-    figure.supxlabel(text, x=0.01, ha="left", fontsize=7.5, color="0.35", parse_math=False)
-    with replacing(study.figures / f"{name}.png") as file:
-        figure.savefig(file, format="png", dpi=110 if photo else 130)
-    kind, inline = "jpeg" if photo else "png", io.BytesIO()  # JPEG keeps notebooks small
+    figure.supxlabel(text, x=0.01, ha="left", fontsize=8.5, color="0.3", parse_math=False)
+    kind, file_name = ("jpeg", f"{name}.jpg") if photo else ("png", f"{name}.png")
+    options = {"pil_kwargs": {"quality": 88, "subsampling": 0}} if photo else {}  # sharp lines
+    with replacing(study.figures / file_name) as file:
+        figure.savefig(file, format=kind, dpi=110 if photo else 130, **options)
+    inline = io.BytesIO()
     figure.savefig(inline, format=kind, dpi=100)
     plt.close(figure)
-    _display({f"image/{kind}": inline.getvalue(), "text/plain": f"{name}.png, {study.describe()}"})
+    _display({f"image/{kind}": inline.getvalue(), "text/plain": f"{file_name}, {study.describe()}"})
 
 
 def _display(bundle: dict[str, Any]) -> None:

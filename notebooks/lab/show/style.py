@@ -10,6 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lab.show.stats import Estimate, estimate
+from orderless import Explanation
+from orderless.views.reasons import draw_photo
 
 BLUE, ORANGE, GREEN, RED, PURPLE, BROWN, PINK, GREY, YELLOW, SKY = sns.color_palette("colorblind")
 INK = (0.15, 0.15, 0.15)
@@ -17,7 +19,7 @@ COLOURS = {
     "max": INK,
     "k=2": ORANGE,
     "k=3": GREEN,
-    "k=4": RED,
+    "k=4": PURPLE,
     "max_pool2d": ORANGE,
     "k-th max": RED,
     "sorted": BLUE,
@@ -50,7 +52,7 @@ COLOURS = {
     "exact γ, five photos": BLUE,
     "Eq. 4": ORANGE,
     "Eq. 4, five photos": ORANGE,
-    "first reason": BLUE,
+    "top reason": BLUE,
     "Newton step, by class": GREEN,
     "full": GREEN,
     "compact": SKY,
@@ -87,7 +89,7 @@ def explanations(rows: int, columns: int = 1) -> Any:
 
 
 def _figure(size: tuple[float, float]) -> Figure:
-    sns.set_theme(context="notebook", style="whitegrid", palette="colorblind", font_scale=0.85)
+    sns.set_theme(context="notebook", style="whitegrid", palette="colorblind", font_scale=0.9)
     return plt.figure(figsize=size, layout="constrained")
 
 
@@ -115,6 +117,12 @@ def dots(axes: Axes, points: dict[str, Estimate], label: str, title: str) -> Non
         axes.errorbar(point.mean, name, xerr=point.margin, fmt="o", color=colour(name))
     axes.set(xlabel=label, title=title)
     axes.margins(y=0.12)
+
+
+def evidence(axes: Axes, explanation: Explanation, title: str) -> None:
+    """An explanation's photo with its contours and numbered reasons, but without the matches."""
+    draw_photo(axes, explanation.account)
+    axes.set_title(title)
 
 
 def picture(axes: Axes, image: Any, title: str = "", **options: Any) -> Any:

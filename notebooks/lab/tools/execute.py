@@ -20,6 +20,7 @@ from traitlets.config import Config
 from lab.paths import root
 from lab.runs.study import PROFILES
 from lab.show.progress import PROGRESS_LINE
+from lab.tools.saving import fold_by_tag
 from orderless.files import replacing
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -58,6 +59,7 @@ def tidied(notebook: NotebookNode) -> NotebookNode:
         cell.metadata = {key: cell.metadata[key] for key in KEPT if key in cell.metadata}
         if not cell.metadata.get("tags"):  # papermill gives every cell a list
             cell.metadata.pop("tags", None)
+        fold_by_tag(cell.metadata)
         if cell.cell_type == "code":
             count += 1
             cell.execution_count, cell.outputs = count, _tidied_outputs(cell.outputs, count)
