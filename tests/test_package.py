@@ -4,9 +4,11 @@ import pickle
 import re
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from torch import nn
 
 import orderless
@@ -57,7 +59,7 @@ def test_the_photos_notebook_needs_no_lab():
 
 
 @pytest.mark.parametrize(
-    "page", ["alpha", "influence", "your-model", "shortcuts", "timm", "glossary"]
+    "page", ["alpha", "influence", "your-model", "shortcuts", "timm", "glossary", "rank"]
 )
 @pytest.mark.slow
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
@@ -65,6 +67,10 @@ def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
     monkeypatch.chdir(tmp_path)
+    for place, number in product(["different_backgrounds/train", "background_swap"], range(12)):
+        name = ["wolf", "husky"][number % 2]
+        (folder := tmp_path / "dogs" / place / name).mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((40, 40), 10 + 80 * (number % 2)).save(folder / f"{name}_{number}.jpg")
     exec("\n".join(examples), {})
 
 
