@@ -159,6 +159,8 @@ say(f"The influences and the bias add up to {total:.3f}. The logit is {e.logits[
 # %%
 folders, transform = huskies_and_wolves(profile), timm.data.create_transform(224)
 photos = ImageFolder(folders.train, transform)
+
+torch.manual_seed(0)
 model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(photos.classes))
 model.eval().requires_grad_(False)
 
@@ -170,15 +172,18 @@ for _ in range(study.pick(quick=1, standard=5, paper=5)):
         optimiser.zero_grad()
 
 # %% [markdown]
-# `Explainer.fit` takes the model as it is. We show it a husky on snow, and ask what speaks for
-# *wolf*.
+# `Explainer.fit` takes the model as it is. We show it huskies on snow, take the one that it finds
+# most wolf-like, and ask what speaks for wolf rather than husky.
 
 # %%
-husky_on_snow, _ = ImageFolder(folders.swapped).samples[0]
-why_wolf = Explainer.fit(model, photos, progress=False).explain(husky_on_snow, target=1)
+own_explainer = Explainer.fit(model, photos, progress=False)
+huskies = [path for path, kind in ImageFolder(folders.swapped).samples if kind == 0]
+answers = [own_explainer.explain(path, target=1, versus=0) for path in huskies]
+why_wolf = max(answers, key=lambda answer: answer.score)
+
 own_figure, (own_panel,) = style.explanations(1)
 why_wolf.plot(figure=own_panel, label=0)
-about = f"{folders.credit}. A ResNet-18 with a trained last layer. The first husky on snow."
+about = f"{folders.credit}. A ResNet-18 with a trained last layer. The most wolf-like husky."
 show_figure(study, own_figure, "tour_own_model", about, photo=True)
 
 # %% [markdown]

@@ -319,11 +319,11 @@ show_table(study, table_1(main), "alpha_table1")
 #
 # The paper says that α adapts to the task, and ends near 2 on birds and aircraft. But its script
 # also *starts* at 2. If the task decides, runs from other starts should close in on the same value.
-# So we also start at 1 and at 1.5.
+# So on birds we also start at 1 and at 1.5.
 
 # %%
 STARTS = study.pick(quick=[1.5], standard=[1.0, 1.5], paper=[1.0, 1.5, 2.5, 3.0])
-restarted = study.pick(quick=["birds"], standard=list(TASKS), paper=list(TASKS))
+restarted = study.pick(quick=["birds"], standard=["birds"], paper=list(TASKS))
 other_starts = [
     Run(name, TASKS[name], start=start, recipe=recipe_for(name))
     for name in restarted

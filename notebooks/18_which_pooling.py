@@ -431,14 +431,14 @@ SHOWN = ["mean", "max", "sorted", "attention", "α-pooling", "covariance root"]
 for axes, head in zip(panels.flat, SHOWN, strict=True):
     e = Explainer.fit(nets[head], photos, l2=l2s[head], progress=False).explain(image)
     top_share = sum(reason.amount for reason in e.reasons[:1]) / (e.score - e.bias)
-    style.evidence(axes, e, f"{head}: region 1 adds {top_share:.0%} of the score")
+    style.evidence(axes, e, f"{head}: region 1 adds {top_share:.0%}")
 about = f"{first.task.describe()}. Frozen {first.backbone} at {first.task.size} pixels."
-about += " The score is the logit, less its bias."
+about += " Percentages are of the logit, less its bias."
 show_figure(study, reasons_figure, "which_pooling_reasons", about, photo=True)
 
 # %% [markdown]
-# Every pool's first region is the yellow breast. What differs is how much of the score that one
-# region makes.
+# Every pool's first region is where the yellow breast meets the black wing. What differs is how
+# much of the score that one region makes.
 #
 # ## Beside the α paper's 86.0%
 #

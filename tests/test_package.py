@@ -67,7 +67,7 @@ def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
     monkeypatch.chdir(tmp_path)
-    for place, number in product(["different_backgrounds/train", "background_swap"], range(12)):
+    for place, number in product(["different_backgrounds/train", "background_swap"], range(18)):
         name = ["wolf", "husky"][number % 2]
         (folder := tmp_path / "dogs" / place / name).mkdir(parents=True, exist_ok=True)
         Image.effect_noise((40, 40), 10 + 80 * (number % 2)).save(folder / f"{name}_{number}.jpg")

@@ -47,6 +47,7 @@ def show_photo(axes: Axes, image: Tensor, heat: Tensor | None = None, detail: in
             linewidths=[0.5 + 1.5 * abs(level) for level in CONTOURS],
             linestyles=["-" if level > 0 else "--" for level in CONTOURS],
             extent=(0, width, 0, height),
+            zorder=1,  # under any boxes
             origin="lower",  # row 0 is at y = 0, which the photo's axes have at the top
         )
         lines.set_path_effects([withStroke(linewidth=2.8, foreground="white", alpha=0.5)])

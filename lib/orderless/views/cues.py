@@ -19,7 +19,7 @@ def draw(cues: Sequence[Cue], count: int, class_names: Sequence[str], figure: An
     grid = figure.add_gridspec(rows, CROPS + 2)
     for number, cue in enumerate(cues[:count]):
         name = wording.wrapped(f"{number}. {class_names[cue.label]}", 26)
-        facts = wording.wrapped("\n".join(cue_wording.facts(cue)), 32)
+        facts = wording.wrapped("\n".join(cue_wording.facts(cue)), 34)
         caption = figure.add_subplot(grid[number, :2])
         heading = {"weight": "bold", "color": RAISES if cue.is_suspect else "black", **AS_TYPED}
         caption.text(0, 0.72, name, va="bottom", size=9, in_layout=False, **heading)

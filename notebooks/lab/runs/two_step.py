@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Recipe:
     lr: float = 1e-3
     weight_decay: float = 5e-4
     batch_size: int = 8
+    brief: bool = field(default=False, init=False)  # no setting, but part of stored runs' keys
 
 
 class TwoSteps:
