@@ -82,10 +82,10 @@ class Run:
 # %% [markdown]
 # ## Two networks
 #
-# The text describes three 3×3 convolutions with 8, 32 and 64 filters, each followed by a 3×3 pool
-# of stride 2, then one linear layer. It adds that batch norm, dropout and SELU were present, but
-# not where. We pad the convolutions and not the pools, so that every window has nine real values,
-# and drop half of the 256 features before the last layer. None of this is tuned.
+# The paper's text describes three 3×3 convolutions with 8, 32 and 64 filters, each followed by a
+# 3×3 pool of stride 2, then one linear layer. It adds that batch norm, dropout and SELU were
+# present, but not where. We pad the convolutions and not the pools, so that every window has nine
+# real values, and drop half of the 256 features before the last layer. None of this is tuned.
 #
 # Sorted pooling has a weight for each of the four ranks. The paper offers two ways to start them:
 # *uniform*, where all are equal, and *exponential*, where they fall with the rank.
@@ -146,9 +146,9 @@ network(Run("sorted", variant="public"))
 # %% [markdown]
 # ## The recipe
 #
-# A seed fixes the initial weights, the order of the images and the dropout masks. No pool draws a
-# random number, so all methods share all three, and we can compare them **seed by seed**. Training
-# error is measured like test error, on up to 1,000 images that the run has just trained on.
+# A seed fixes the initial weights, the order of the images and the dropout masks. These are the
+# same for every pool, so we can compare them **seed by seed**. Training error is measured like test
+# error, on up to 1,000 images that the run has just trained on.
 #
 # Adam moves a parameter by at most about its rate in a step. In 1,000 steps at the network's rate,
 # the rank weights can therefore hardly leave their start. So we add variants, marked *fast*, that
@@ -247,8 +247,8 @@ PAPER_TABLE_2 = pd.DataFrame({"max": [30.2, 12.4, 8.1], "sorted": [22.5, 8.1, 5.
 # %% [markdown]
 # The learning rate decides how fast the error falls, and the paper does not give it. We try several
 # on 10,000 held-out training digits, with max pooling alone. For each network we keep the rate
-# whose three errors come closest to Table 1's. The last column is the factor by which they differ
-# on average, so 1 would be a perfect match.
+# whose three errors come closest to Table 1's. The last column is the typical factor between our
+# errors and the paper's, so 1 would be a perfect match.
 
 # %% tags=["folded"]
 NETWORKS = {"text": "the text's network", "public": "the public code's network"}
@@ -268,9 +268,10 @@ for variant, name in NETWORKS.items():
     say(f"For {name} the rate is {RATE[variant]:g}{at_an_end}.")
 
 # %% [markdown]
-# Before these runs we fixed which of them would decide the verdict: the network of the paper's
-# text, with the uniform start and one learning rate for all weights. The other variants show how
-# far that verdict carries. First, the baselines on the test digits:
+# Now the main experiment. We fixed beforehand which variant would decide the verdict: the network
+# that the paper describes, with the uniform start and one learning rate for all weights. The other
+# variants show how far that verdict carries. First come the baselines, on the test digits and with
+# more seeds. A ± is a 95% interval.
 
 # %%
 METHODS = ["max", "k=2", "k=3", "k=4", "sorted"]
@@ -299,7 +300,8 @@ show_table(study, by_epoch.rename_axis(index="epoch", columns="max pooling's tes
 # %% [markdown]
 # ## The k-th max, for k from 1 to 4 (Fig. 2)
 #
-# The paper's diamonds have a larger k ahead in the early epochs. Our curves have it behind.
+# In the paper, a larger k makes fewer errors in the early epochs; its values are the diamonds on
+# the left. In our runs it makes more.
 
 
 # %% tags=["folded"]
@@ -371,9 +373,9 @@ def against_max(runs: pd.DataFrame, method: str, epoch: int) -> str:
 
 
 say(
-    f"After three epochs the error with k=2 is {against_max(text, 'k=2', 3)}, with k=4 it is "
-    f"{against_max(text, 'k=4', 3)}, and with sorted pooling {against_max(text, 'sorted', 3)}. "
-    f"After ten, sorted pooling's is {against_max(text, 'sorted', 10)}."
+    f"After ten epochs, sorted pooling's error is {against_max(text, 'sorted', 10)}. The paper's "
+    "gain of 2.3 points is measured from Table 2's baseline. From Table 1's, which is the one that "
+    "we matched, it would be 0.3: too small for our runs to see."
 )
 
 # %% [markdown]
@@ -395,8 +397,8 @@ about = footer(f"{main_seeds} (left) and {public_seeds} (right)", f"An epoch is 
 show_figure(study, variants_figure, "sorted_mnist_variants", about)
 
 # %% [markdown]
-# The table gives every method's final difference, and how much of a channel's weight has gone to
-# other ranks since the start.
+# The table gives every method's final difference, and how far sorted pooling's four weights have
+# moved from their start.
 
 # %% tags=["folded"]
 at_the_end = {}
@@ -412,11 +414,11 @@ endings = pd.DataFrame.from_dict(at_the_end, orient="index").rename_axis(["netwo
 show_table(study, endings, "sorted_mnist_variants")
 
 # %% [markdown]
-# ## Deeper ranks, and the plain average
+# ## What about k above 4?
 #
-# The paper says that accuracy falls below 40% for any k above 4, so we try every k up to 9. We also
-# train with average pooling: sorted pooling starts as the mean of the top four values, and the mean
-# of all nine is its natural rival.
+# The paper says that accuracy falls below 40% for any k above 4, so we try every k up to 9, on
+# fewer seeds. We also train with average pooling: sorted pooling starts as the mean of the top four
+# values, and the mean of all nine is its natural rival.
 
 # %%
 DEEP = [f"k={k}" for k in range(5, 10)]
@@ -431,7 +433,8 @@ ranks_figure, by_rank = style.subplots(size=(7.5, 4))
 for method in [*METHODS[:4], *DEEP]:
     point = final[method]
     by_rank.errorbar(method, point.mean, point.margin, fmt="o", color=style.colour(method))
-by_rank.plot(PAPER_TABLE_1.loc[10], color=style.INK, label="the paper", **style.PAPER_MARK)
+by_rank.plot([], [], "o", color=style.GREY, label="ours")
+by_rank.plot(np.arange(4) + 0.2, PAPER_TABLE_1.loc[10], "k", label="the paper", **style.PAPER_MARK)
 by_rank.fill_between([3.6, 8.4], 60, 100, color="0.9", label="the paper, for k > 4")
 by_rank.set(xlabel="pooling", ylabel="test error after 10 epochs (%)", ylim=(0, 100))
 by_rank.legend(loc="upper left")
@@ -448,10 +451,11 @@ say(
 # %% [markdown]
 # ## Little data
 #
-# The paper's argument is about overfitting, so the benefit should be largest with few images. Our
-# reading of its recipe sees 4,000 images once each, and cannot overfit. Here we train on 10, 100 or
-# 1,000 images per class, drawn anew for each seed, with Adam's usual rate and larger batches. This
-# experiment and the next use the text's network.
+# The paper argues that rank pooling overfits less, since a lone spike does not get through. If so,
+# the benefit should be largest with few images. Our reading of its recipe sees 4,000 images once
+# each, and cannot overfit. Here we train on 10, 100 or 1,000 images per class, drawn anew for each
+# seed, with Adam's usual rate and larger batches. This experiment and the next use the text's
+# network.
 
 # %%
 side_seeds = study.knob("seeds", quick=2, standard=10, paper=50)
@@ -511,15 +515,15 @@ show_paper_runs(study, "true_epochs", error_table)
 # ## What held
 #
 # With a baseline as accurate as the paper's, we do not find its gains. The k-th max is level with
-# max pooling or behind it, and sorted pooling ends level. Deeper ranks do not break the network
-# either. What does hold is the paper's argument about overfitting: with ten images of each digit,
-# sorted pooling makes fewer errors.
+# max pooling or behind it, and sorted pooling ends level. A k above 4 does not break the network
+# either. The paper's argument about overfitting gets some support: with ten images of each digit,
+# sorted pooling makes fewer errors than max pooling. The k-th max makes more.
 
 # %% [markdown]
 # ## To try
 #
-# - In `text_network`, put the k-th max in the first pool only. The last pool sees a 6×6 map, where
-#   few features are wide enough to fill four cells of a window.
+# - In `text_network`, put the k-th max in the first pool only. The last pool sees a 6×6 map, on
+#   which a real feature may cover a single cell, and so not get through.
 # - Take the dropout out of `text_network`. The paper does not say where it stood, or how strong it
 #   was.
 
@@ -572,7 +576,7 @@ for method in METHODS[1:]:
     judge("ten true epochs", long, "sorted_mnist_true_epochs.csv", method, 10)
 
 says, found = "k does not change the training error", difference(text, "k=4", 3, "train_error")
-what, found = "k=4's distance from max after epoch 3", found._replace(mean=abs(found.mean))
+what, found = "k=4's gap to max after epoch 3, in points", found._replace(mean=abs(found.mean))
 where = setting(NETWORKS["text"], text)
 claims.add("Sorted Fig. 2", says, what, found, "lower", where, "sorted_fig2.png", bound=2)
 

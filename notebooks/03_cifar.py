@@ -16,8 +16,8 @@
 # experiment on a narrower network; figure and table numbers are his. Then we ask whether *learning*
 # the weights matters.
 #
-# In short: in our smaller network, sorted pooling does not help. It ends level with max pooling,
-# and the interval rules out a gain of the paper's size. Its weights hardly move. In single runs,
+# In short: in our smaller network, sorted pooling does not help. It ends within a point of max
+# pooling, where the paper reports a gain of 3.7 points. Its weights hardly move. In single runs,
 # fixed weights and plain average pooling do as well.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. [How to read these
@@ -204,9 +204,10 @@ FOOTER = f"{NETWORK} Means and 95% intervals over {count} seeds."
 # %% [markdown]
 # ## Fig. 3: what the pools learn
 #
-# Every weight starts at a quarter. The paper averages over all channels of the network, and so do
-# we on the left. That hides which pool does the learning, so the right shows each. Mind the scale:
-# max pooling would give rank 1 a weight of 1.
+# Rank 1 is a window's largest value, and every rank's weight starts at a quarter. The paper
+# averages over all channels of the network, and so do we on the left. That hides which pool does
+# the learning, so the right shows each. Mind the scale: max pooling would give rank 1 a weight of
+# 1.
 
 # %% tags=["folded"]
 learned = main[(main.method == "sorted") & ~main.diverged].groupby("epoch").weights
@@ -226,19 +227,16 @@ over_time.legend()
 show_figure(study, fig3, "sorted_fig3", FOOTER)
 
 # %% tags=["folded"]
-final_weights, first_pool = overall[Run.epochs], per_pool[Run.epochs][:, 0]
-say(
-    f"The mean weights end at {', '.join(f'{w:.3f}' for w in final_weights.mean(0))}. "
-    f"In the first pool they are {', '.join(f'{w:.3f}' for w in first_pool.mean(0))}. "
-    "Max pooling would be 1, 0, 0, 0."
-)
+final_weights = overall[Run.epochs]
+say(f"The mean weights end at {', '.join(f'{w:.3f}' for w in final_weights.mean(0))}.")
 
 # %% [markdown]
 # ## Fig. 4 and Table 2: error over training
 #
 # The paper's Fig. 4 shows test error on two data sets, with sorted pooling ahead on both; the
-# diamonds are its values. Our CIFAR-10 runs are on the right. The left repeats the runs of [the
-# MNIST notebook](02_mnist.ipynb), whose epochs are much shorter. On neither do our two curves part.
+# diamonds are its values. Our CIFAR-10 runs are on the right. The left shows the runs of [the MNIST
+# notebook](02_mnist.ipynb), where an epoch is only 400 images. On both, our two curves stay
+# together. The table gives CIFAR-10's test errors in percent, with 95% intervals.
 
 # %% tags=["folded"]
 PAPER = pd.DataFrame({"max": [67.3, 28.4, 18.5], "sorted": [49.2, 20.8, 14.8]}, [1, 3, 10])
@@ -311,8 +309,9 @@ finals.set(xlabel="pooling", ylabel="final test error (%)", title="Each run; see
 show_figure(study, controls_figure, "sorted_cifar_controls", NETWORK)
 frozen, average = (gain(every, Run.epochs, m, "sorted") for m in ("sorted, frozen", "average"))
 say(
-    f"Freezing the weights changes the final error by {frozen:+.2f} points, and average pooling by "
-    f"{average:+.2f}. Sorted pooling's own seeds span "
+    f"Beside sorted pooling on the same seed, the final error is {frozen:+.2f} points with frozen "
+    f"weights, and {average:+.2f} with average pooling. "
+    f"Sorted pooling's own seeds span "
     f"{np.ptp(ends[ends.method == 'sorted'].test_error):.2f} points."
 )
 
@@ -323,22 +322,22 @@ show_paper_runs(study, "main", table_2)
 # ## What held
 #
 # At a quarter of VGG-16's width, the choice of pool makes no difference that we can measure. The
-# largest value does gain weight, as the paper says, but only about one percentage point. We have
-# not trained the paper's full network on enlarged images, so this does not refute its result.
+# largest value does gain weight, as the paper says, but only from 25% to about 26%. We have not
+# trained the paper's full network on enlarged images, so this does not refute its result.
 
 # %% [markdown]
 # ## To try
 #
-# - Give the rank logits a hundred times the rate in `sgd`, and add a field to `Run` that says so.
-#   Do the weights then head for the max?
+# - Give the rank logits a hundred times the rate in `sgd`, and set `retrain`. Do the weights then
+#   head for the max?
 # - On a GPU, pass `-p width 64 -p seeds 10` to papermill for the full-width network.
 
 # %% [markdown]
 # ## Appendix: the paper's claims, one by one
 #
 # The paper's Fig. 3 gives no numbers, but presents the weights as clearly apart. We read that as
-# ten percentage points between the first and the last. In the last row, the control is the
-# untrained pool.
+# ten percentage points between the first and the last. The last row's control is the untrained
+# pool: weights that hardly move cannot collapse. Baseline errors are those after ten epochs.
 
 # %% tags=["folded"]
 claims = Claims(study)

@@ -17,9 +17,9 @@
 # the pooling, so we measure each alone. "The paper" and the figure numbers below are Horváth's.
 #
 # In short: we find no gain from sorted pooling. Our 2×2 baseline comes within half a point of
-# 98.1%, and a 3×3 max pool improves on it, clearly so among 20 classes. Sorted pooling does no
-# better than that, and the interval rules out a gain of the paper's size. Taking the k-th largest
-# value alone does worse, in single runs.
+# 98.1%. Widening its window to 3×3 helps a little, and clearly so in a harder test with 20
+# characters to choose from. Replacing the 3×3 max by sorted pooling then adds nothing that we can
+# measure, and certainly not the paper's 0.8 points.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. [How to read these
 # notebooks](../docs/notebooks.md) explains the set-up cells.
@@ -113,7 +113,7 @@ assert_close(free.grad, votes - in_class * votes / votes[0].sum())
 # %% [markdown]
 # ## Why the query keeps its length
 #
-# Vinyals et al. say that $c_i$ is the cosine. Taken literally, that hardly trains. The embedding
+# Vinyals et al. say that $c_i$ is the cosine. Taken literally, that trains badly. The embedding
 # comes out of a ReLU and a pool, so it has no negative entry, and a cosine lies between 0 and 1. At
 # the very best the right examples have 1 and all others 0. With a query of length $s$, so that
 # $c_i$ is $s$ times the cosine,
@@ -135,8 +135,8 @@ say(
 # %% [markdown]
 # At $s = 1$ the loss stays high even for queries that are already right, so the hard cases get
 # hardly more gradient than the easy ones. Public implementations of the matching network normalise
-# the support alone, and so do we. The network can then lengthen a query that it is sure of. With
-# one shot the decision is still that of the nearest cosine. [A
+# the support alone, and so do we. The network can then give a longer embedding to a query that it
+# is sure of. With one shot the decision is still that of the nearest cosine. [A
 # control](#Other-pools,-and-the-literal-cosine) shows what the literal reading costs.
 #
 # ## The network
@@ -335,9 +335,9 @@ main = sweep(study, "main", runs, network, fit)
 # ## Intervals
 #
 # A mean error is uncertain for two reasons: another seed would train another network, and other
-# episodes would be easier or harder. We keep each episode's error, in a table of seeds by episodes,
-# and `crossed` adds the variances of its row means and its column means. For a difference between
-# methods we subtract their tables first, which cancels the luck that they share.
+# episodes would be easier or harder. Each ± below is a 95% interval that covers both. For a
+# difference between methods we subtract seed by seed and episode by episode, which cancels the luck
+# that they share.
 
 
 # %% tags=["folded"]
@@ -362,7 +362,9 @@ assert baseline.mean >= 98.1 - 0.5 or profile != "standard"
 say(f"With 2×2 max pools the network reaches {baseline:.2f}%, beside the published 98.1%.")
 
 # %% [markdown]
-# ## Fig. 5: error over training
+# ## Error over training (the paper's Fig. 5)
+#
+# The three curves end close together, and all above Horváth's figure. The next table has the gaps.
 
 # %% tags=["folded"]
 FOOTER = f"{DESCRIPTIONS[Run.data]}. The same {Run.test_episodes:,} test episodes throughout."
@@ -384,8 +386,8 @@ show_figure(study, fig5, "sorted_fig5", f"{FOOTER} {spread}")
 # %% [markdown]
 # ## The window, or the pooling?
 #
-# Each row is a change in test error, in points, so a negative one is a gain. The first two add up
-# to the third, which is the paper's comparison. For that, the paper reports −0.8 at five ways.
+# Each row is a change in test error, in points, so a negative one is a gain. The last row changes
+# both things at once, as the paper does; it reports −0.8 at five ways.
 
 # %% tags=["folded"]
 CHANGES = {
@@ -402,9 +404,11 @@ show_table(study, pd.DataFrame(changes).rename_axis("change"), "sorted_omniglot_
 # %% [markdown]
 # ## Other pools, and the literal cosine
 #
-# The paper also says that a larger K helps, and that the k-th max beats max pooling too. These
-# networks all have 3×3 windows, and fewer seeds. With one seed **an interval covers the episodes
-# alone**, and is too narrow for a verdict. A last run takes the cosine literally.
+# The paper also says that mixing more values helps, and that the [k-th max](01_rank_pooling.ipynb)
+# beats max pooling too. So we try sorted pooling of the K=2 and K=9 largest values, and the second
+# and the fourth largest alone, written k=2 and k=4. These all have 3×3 windows, as does the row
+# "max". They have one seed, so **their intervals cover the episodes alone**, and they give only
+# hints. A last run takes the cosine literally.
 
 # %%
 CONTROLS = ["sorted K=2", "sorted K=9", "k=2", "k=4", "average"]
@@ -449,9 +453,10 @@ show_paper_runs(study, "main controls", accuracies)
 # %% [markdown]
 # ## What held
 #
-# Horváth's network does beat the 2×2 max among 20 classes, but the whole gain comes from the larger
-# window. Against a max pool of the same size, any gain from sorted pooling is at most about a tenth
-# of a point. None of our networks reaches 98.9%.
+# In the single runs, mixing more values or taking a lower one alone only does worse. Horváth's
+# network does beat the 2×2 max among 20 classes, but the whole gain comes from the larger window.
+# Against a max pool of the same size, any gain from mixing four values is at most about a tenth of
+# a point. None of our networks reaches 98.9%.
 
 # %% [markdown]
 # ## To try
@@ -465,7 +470,8 @@ show_paper_runs(study, "main controls", accuracies)
 # ## Appendix: the paper's claims, one by one
 #
 # The baseline error in each row is that of the 2×2 max at five ways. The control is the 3×3 max.
-# Two methods are compared on the seeds that both have.
+# The last row compares with [MNIST](02_mnist.ipynb). Two methods are compared on the seeds that
+# both have.
 
 # %% tags=["folded"]
 claims, GAP = Claims(study), "difference in error, in points"
@@ -497,6 +503,9 @@ says = "It passes the published 98.1%"
 claims.add(FIG_5, says, what, reached, *where, bound=98.1, claimed=98.9, control=same_window)
 digits = committed_runs("02_mnist", "main").query("epoch == 10")
 found = unpaired(gap(main, SORTED, ONE_SHOT), paired(digits, "test_error", "sorted", "max"))
-says, what = "It gains most in one-shot learning", "Omniglot's gap minus MNIST's, in points"
+says, what = (
+    "It gains most in one-shot learning",
+    "sorted minus max on Omniglot, less that on MNIST, in points",
+)
 claims.add("Sorted, section 5.1", says, what, found, "lower", *where[1:])
 claims.show()

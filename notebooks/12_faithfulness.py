@@ -9,16 +9,18 @@
 # %% [markdown]
 # # Are the explanations true?
 #
-# An explanation can look convincing and still be wrong. Simon et al. show pictures of the training
-# regions behind a decision, but never test them. Here we test their explanations and ours, in four
-# experiments whose right answer we know: we plant a watermark, hide regions, remove training
-# photos, and flip labels. Simple baselines and methods from the captum library take the same tests.
+# An explanation can look convincing and still be wrong. In *Generalized orderless pooling performs
+# implicit salient matching*, Simon et al. show pictures of the training regions behind a decision,
+# but never test them. Here we test their explanations and ours, in four experiments whose right
+# answer we know: we plant a watermark, hide regions, remove training photos, and flip labels.
+# Simple baselines and methods from the captum library take the same tests.
 #
 # In short: when a watermark flips a prediction, our top explanation finds it about nine times in
 # ten, and that of Simon et al. two times in ten. Ours fails for watermarks that a model hardly
-# uses. It locates the evidence better than Grad-CAM in an α-pooling network, but worse in one with
-# global average pooling. To predict what removing a training photo would do, you need a separate
-# estimate, which does slightly better than captum's.
+# uses. With the pooling of Simon et al., it locates the evidence better than Grad-CAM. With global
+# average pooling, Grad-CAM's heat map is more precise than our box. Neither explanation predicts
+# well what deleting a training photo would do. We have a different estimate for that, which is
+# slightly better than captum's.
 #
 # With the stored results this notebook redraws in seconds, but for one figure that needs the data
 # set. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
@@ -80,9 +82,9 @@ study = Study("12_faithfulness", profile, device, retrain, executor, threads, mo
 #
 # The model is a frozen backbone, a pool, and a last linear layer. Only that layer has seen the
 # training photos, so we can refit it in a moment and learn the truth about any of them. The pool
-# turns a photo into a vector $z$, its **descriptor**. At the optimum, the last layer's weights are
-# a weighted sum of the training descriptors. So for a test photo with the descriptor $\tilde z$,
-# the score of class $c$ is
+# turns a photo into a vector $z$, its **descriptor**. The layer is fitted with a weight penalty λ,
+# chosen by cross-validation. At the optimum, its weights are a weighted sum of the training
+# descriptors. So for a test photo with the descriptor $\tilde z$, the score of class $c$ is
 #
 # $$\text{logit}_c = \sum_k \beta_{kc} \, \langle z_k, \tilde z \rangle + b_c.$$
 #
@@ -96,9 +98,9 @@ study = Study("12_faithfulness", profile, device, retrain, executor, threads, mo
 #   the score, shown beside the training regions that look most like it.
 #
 # We try three pools: the *mean*, which is global average pooling; *full*
-# [α-pooling](05_alpha_pooling.ipynb); and its *compact* form, which is the one used unless we say
-# otherwise. We chose the settings of reasons on eight species of the CUB birds, so here we measure
-# on twelve others.
+# [α-pooling](05_alpha_pooling.ipynb), which averages products of channels; and its compressed,
+# *compact* form, which is the one used unless we say otherwise. We tuned the size of our boxes, and
+# the like, on eight species of the CUB birds, so here we measure on twelve others.
 
 # %%
 BIRDS = study.pick(
@@ -400,19 +402,19 @@ by_model = {name: found_in(rows) for name, rows in ordinary.groupby("name", sort
 show_table(study, pd.DataFrame(by_model), "faithfulness_ordinary")
 
 # %% [markdown]
-# Where a network leans on a mark, the reasons find it, whatever the head. They fail for marks that
-# flip only a handful of predictions, as the logo and the text do in VGG16, and the dots in DINOv2.
-# In DINOv2, the part that belongs to no region is large and lowers the score, so the regions add up
-# to more than the whole.
+# Where a network leans on a mark, the reasons find it, whatever the head. They mostly fail in the
+# few cases where a mark flips only a handful of predictions, such as the logo in VGG16 and the dots
+# in DINOv2. In DINOv2, the part that belongs to no region is large and lowers the score, so the
+# regions add up to more than the whole.
 #
 # ## Test 2: hide the top reason
 #
 # If a region made the score, the score should drop without it. We paint the top reason's box grey,
 # and run the photo through the whole network again.
 #
-# The baseline is the heat map of Grad-CAM (Selvaraju et al.), from captum. We hide the same area by
-# it in two ways: its hottest pixels, wherever they lie, and its hottest box of the same size. A box
-# at a random place shows what any grey patch does.
+# The baseline is the heat map of Grad-CAM (Selvaraju et al.), from captum. We hide an equal area in
+# two ways: the map's hottest pixels, wherever they lie, or its hottest box. A box at a random place
+# shows what any grey patch does.
 
 
 # %% tags=["folded"]
@@ -499,7 +501,8 @@ show_table(study, pd.DataFrame(shown_leads).rename_axis(columns="pool"), "faithf
 # With global average pooling, Grad-CAM's heat map is the same as the map from which we take
 # reasons. Its free pixels can follow the bird's outline and our box cannot, so it wins. What
 # reasons add there is the link to the training photos. With α-pooling they also find a better
-# place, because Grad-CAM assumes that the score is linear in the feature map.
+# place, because Grad-CAM assumes that the score is linear in the feature map, which products of
+# channels are not.
 #
 # ## Test 3: remove training photos, and refit
 #
@@ -515,12 +518,13 @@ show_table(study, pd.DataFrame(shown_leads).rename_axis(columns="pool"), "faithf
 #
 # $$\tilde J H^{-1} J_k^\top \, \big(I - \Lambda_k J_k H^{-1} J_k^\top\big)^{-1} r_k.$$
 #
-# Drop the bracket, and this is the influence function of Koh and Liang. `explainer.removal` takes
-# the whole step, and `explain(image, order="removal")` ranks by it. On large sets it saves work by
-# keeping only the class's own block of the Hessian; that is *Newton step, by class* below.
+# Without the inverse in parentheses, this is the classical *influence function* of Koh and Liang.
+# Despite the name, that is not the influence above. `explainer.removal` takes the whole step, and
+# `explain(image, order="removal")` ranks by it. On large sets it saves work by keeping only the
+# class's own block of the Hessian; that is *Newton step, by class* below.
 #
-# We also rank by plain influence, and by *specific influence*, the library's default, which first
-# subtracts the mean training descriptor from $z_k$.
+# We also rank by plain influence, and by *specific influence*, our default, which first subtracts
+# the mean training descriptor from $z_k$.
 
 
 # %% tags=["folded"]
@@ -589,7 +593,8 @@ def beta_alone(model: Model, run: Run) -> Method:
 # Two more come from captum, and work on the same last layer. *TracIn* (Pruthi et al.) sums gradient
 # products along a training run; we give it five checkpoints of a gradient descent, and then the
 # optimum. The *influence function* inverts the Hessian in its top directions; we allow 400, eight
-# times captum's default. Both explain a test loss, so we hand them minus the logit.
+# times captum's default. Both estimate the change in a test loss. We define that loss as minus the
+# logit, so that they answer our question.
 
 
 # %% tags=["folded"]
@@ -665,8 +670,10 @@ ORDERS = {"Newton step": "removal", "specific influence": "specific", "influence
 # method chose.
 #
 # That tests the top of a ranking. The **linear datamodeling score** (Park et al.) tests all of it.
-# We refit on random halves of the training set. If a method is right, the sum of its scores over a
-# half predicts that half's logit. The score is the rank correlation between the two.
+# We refit on random halves of the training set. A method gives each training photo a value, and the
+# sum of those values over a half should predict the logit after that refit. We report the rank
+# correlation between the two. Even *random* gets some, since it knows which photos are of the
+# predicted class.
 
 
 # %%
@@ -746,6 +753,7 @@ for axes, column, label, title in [
 ]:
     style.dots(axes, best_first[column].map(estimate).to_dict(), label, title)
 counts = f"95% intervals over {len(removal.lds.iloc[0])} test photos; {Run.halves} halves."
+counts += " Our methods are coloured, and the baselines grey."
 show_figure(
     study, removal_figure, "faithfulness_removal", f"{FOOTER} {counts} Further right is better."
 )
@@ -758,10 +766,11 @@ show_figure(
 #
 # ### At scale
 #
-# The whole Hessian of 6,000 photos in 200 classes fits in no ordinary memory. We time `removal` on
-# such a set, in a process of its own with two threads. Its cost does not depend on what the photos
-# show, so they are tinted noise, and a one-layer backbone keeps the set-up short. A real backbone
-# adds its own pass to each query.
+# The whole Hessian of 6,000 photos in 200 classes fits in no ordinary memory. So `removal` inverts
+# one class's block when a class is first asked for, and keeps it. We time that on such a set, in a
+# process of its own with two threads. Its cost does not depend on what the photos show, so they are
+# tinted noise, and a one-layer backbone keeps the set-up short. A real backbone adds its own pass
+# to each query.
 
 
 # %% tags=["folded"]
@@ -798,8 +807,8 @@ def time_removal(run: Scale, job: Job) -> list[Row]:
 scale = sweep(study, "scale", [Scale()], lambda _: "one convolution", time_removal)
 firsts, nexts = scale.seconds[scale["first"]], scale.seconds[~scale["first"]]
 say(
-    f"The very first query takes {firsts.iloc[0]:.1f} s, and the first of each further class "
-    f"{estimate(firsts[1:])} s. The next ones take {estimate(nexts):.3f} s. The process grows "
+    f"The first call takes {firsts.iloc[0]:.1f} s, and a call for a new class "
+    f"{estimate(firsts[1:])} s. Later calls take {estimate(nexts):.3f} s. The process grows "
     f"by at most {scale.gigabytes.max():.1f} GB."
 )
 
@@ -809,9 +818,9 @@ say(
 # We give a random tenth of the training photos a random other label, cross-validate λ again, and
 # ask each method how suspect each label is. For the nearest neighbours, that is the share of ten
 # neighbours with another label. For the others, it is the photo's influence on itself. The AUC is
-# the chance that a flipped photo is more suspect than a sound one. Our descriptors have unit
-# length, so our own such score is just β, which `explainer.beta` holds. The table also has the
-# numbers of the last test.
+# the chance that a flipped photo is more suspect than a sound one. For our influence that is just
+# the photo's β for its own label, since descriptors have unit length; so the row *β alone* stands
+# for ours. The table also has the numbers of Test 3.
 
 
 # %%
@@ -851,7 +860,8 @@ show_table(study, photo_table.rename_axis("ranking"), "faithfulness_photos")
 # the training set. We could check that only for marks that we planted. To learn what a change to
 # the training set would do, use `removal`, not influence.
 #
-# All of this is about the last layer. No method here can say which photos shaped the backbone.
+# Every explanation here covers only the layers after the last feature map. None can say which
+# photos shaped the backbone.
 #
 # ## To try
 #

@@ -9,19 +9,19 @@
 # %% [markdown]
 # # What does the richer pooling cost?
 #
-# Nobody swaps max pooling for a layer that slows training. So we time the library's three parts,
-# each beside a baseline:
+# Nobody swaps max pooling for a layer that slows training. So we time the library's three parts:
 #
 # - [rank pooling](01_rank_pooling.ipynb), which takes a window's k-th largest value (the *k-th
 #   max*) or a learned mix of its largest few (*sorted* pooling);
 # - [α-pooling](05_alpha_pooling.ipynb), which averages outer products over a whole feature map;
 # - [the explainer](16_your_model.ipynb), which traces a decision to regions of the training photos.
 #
-# In short, on a CPU with AVX-512: on large inputs, rank pooling is faster than PyTorch's max
-# pooling. On small inputs it is often slower, and in the channels-last layout several times slower.
-# A training step of ResNet-18 hardly changes, but that of a tiny MNIST network takes about half as
-# long again. α-pooling's time is mostly matrix products. For ten times the photos, the explainer's
-# long steps take 6 to 17 times as long.
+# In short, on a CPU with AVX-512 vector instructions: on large inputs, rank pooling is faster than
+# PyTorch's max pooling. On small inputs it is about level in PyTorch's default memory layout, but
+# several times slower in channels-last. A training step of ResNet-18 hardly changes, but that of a
+# tiny MNIST network takes about half as long again. α-pooling takes at most twice as long as its
+# bare matrix products. Fitting the explainer and auditing a training set take 6 to 17 times as long
+# for ten times the photos.
 #
 # With the stored results this notebook redraws in seconds. `make bench` measures your own machine,
 # which should be idle. Its last part needs CIFAR-10. [How to read these
@@ -78,8 +78,8 @@ study = Study("14_speed", profile, device, retrain, threads=cores)
 # forward plus backward, and report the median. `make bench` also stops the memory allocator from
 # returning freed blocks to the system, which would add noise.
 #
-# The results below are from an AMD Zen 5 processor, which has AVX-512. Set `retrain` to measure
-# your own machine instead, or `machine` to show another stored one.
+# The results below are from an AMD EPYC of the Zen 5 generation, which has AVX-512. Set `retrain`
+# to measure your own machine instead, or `machine` to show another stored one.
 
 
 # %% tags=["folded"]
@@ -143,9 +143,9 @@ say(f"These results are from **{MACHINE}**.")
 # position for each entry. Backward reads those, fills the gradient with zeros, and then adds into
 # it. In float32 that moves about $5.5X$.
 #
-# Our CPU kernel stores no positions. Forward finds the largest values by min and max alone.
-# Backward reads the input and ranks it again, and writes each gradient once: $3.5X$ in all. So we
-# can win, as long as the extra ranking takes less time than the saved memory traffic.
+# Our CPU kernel stores no positions. Forward sorts each window by a fixed sequence of min and max
+# operations. Backward reads the input and ranks it again, and writes each gradient once: $3.5X$ in
+# all. So we can win, as long as the extra ranking takes less time than the saved memory traffic.
 #
 # The first input is as large as a ResNet's first feature maps, and we use the four largest values
 # of each window. A second baseline is what one would write without a kernel: unfold the windows,
@@ -228,7 +228,8 @@ show_table(study, side_by_side(columns).sort_index(), "speed_rank_pooling")
 
 # %% [markdown]
 # On contiguous input `max_pool2d` works on one number at a time, while our kernel works on 16
-# channels at once. On channels-last input `max_pool2d` does so too, which leaves us less to gain.
+# channels at once. On channels-last input `max_pool2d` also works on many channels at once, which
+# leaves us less to gain.
 #
 # ### Larger windows, and more ranks
 #
@@ -329,10 +330,10 @@ show_table(study, side_by_side(columns), "speed_training_step")
 # power, a square root and a normalisation.
 #
 # The *compact* pool compresses the matrix to 8,192 numbers by Tensor Sketch. The published
-# algorithm takes two FFTs for each location, and never forms the matrix. Ours does that at
-# $D=2048$, but at $D=512$ forms the matrix, which is cheaper there. *Root first*, the library's
-# default, takes the square root before compressing. It has to form the matrix, and forms it again
-# in backward to save memory.
+# algorithm, *FFT per location*, never forms the matrix. Our compact pool uses the same FFTs at
+# $D=2048$, which is how it beats the three products there. At $D=512$ it forms the matrix, which is
+# cheaper. *Root first*, the library's default, is the compact pool with a square root before the
+# compression. It has to form the matrix, and forms it again in backward to save memory.
 
 
 # %% tags=["folded"]
@@ -410,12 +411,13 @@ show_table(study, side_by_side(columns).round(1), "speed_growth")
 # ## The explainer, on sets of real size
 #
 # We take 5,000 and all 50,000 of CIFAR-10's training photos, at their own 32 pixels. The model is
-# the first three stages of a ResNet-18, with global average pooling. It is so cheap that our own
-# work shows; with a real model at 224 pixels, each step that runs it takes correspondingly longer.
+# the first three stages of a ResNet-18, with global average pooling. That model is so cheap that
+# the times are mostly the explainer's own. A usual model at 224 pixels adds its passes to them.
 # `fit` prepares the explainer, `explain` gives one photo's explanation, and `removal` estimates
-# what deleting each training photo would do. The other steps [audit the training
-# set](17_shortcuts.ipynb), and `report` writes their findings into a page. Each size gets a new
-# process, whose whole memory we watch, and each step is timed once.
+# what deleting each training photo would do. The next three [search the training
+# set](17_shortcuts.ipynb) for shortcuts, duplicates and wrong labels, and `report` writes their
+# findings into a page. Each size gets a new process, whose whole memory we watch, and each step is
+# timed once.
 
 # %% tags=["folded"]
 PHOTOS, RESNET = sized("mnist-sample", "cifar-10"), "resnet18.a1_in1k"
@@ -455,12 +457,14 @@ def table_of(rows: pd.DataFrame, index: str) -> pd.DataFrame:
 
 explained = measured(explaining, zip(sized([100], [5000, 50000])), "photos")
 say("In seconds, unless a row says otherwise:")
-show_table(study, table_of(explained, "photos"), "speed_explainer")
+by_step = table_of(explained, "photos")
+by_step = by_step.rename({"wrong_labels, given the copies": "wrong_labels, after near_duplicates"})
+show_table(study, by_step, "speed_explainer")
 
 # %% [markdown]
-# `removal` is faster on the larger set because it changes method: it inverts the whole Hessian
-# while that is cheap, and beyond that only one class's block. Here it is alone, on 50,000 random
-# vectors of 512 features, beside the time to fit them.
+# `removal` is faster on the larger set because it changes method. It inverts the Hessian of the
+# last layer's loss while that is cheap, and beyond that only one class's block. The next table
+# times it on 50,000 random vectors of 512 features, in seconds. A second call reuses the inverse.
 
 
 # %% tags=["folded"]

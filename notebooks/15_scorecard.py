@@ -231,7 +231,7 @@ far smaller than claimed |
 | It holds, but also in the control | Is above the bound, but a control without the method gets \
 {enough} of our gain | the baseline shows it too |
 | It does not hold | Is below the bound | not reproduced |
-| We rule out the claimed size | Includes the bound, and stays below {enough} of the claimed \
+| We rule out half of the claim | Includes the bound, and stays below {enough} of the claimed \
 gain | not reproduced |
 | We cannot tell | Anything else | inconclusive |
 

@@ -9,15 +9,15 @@
 # %% [markdown]
 # # Why did my own classifier decide that?
 #
-# Give `Explainer.fit` a trained model and photos of its classes, best of all its training set. It
-# changes neither. It then shows which regions of a photo made a decision, and which regions of the
-# training photos look like them to the model. We try that on an ImageNet network with a small
-# folder of huskies and wolves, see how it works, and then catch a classifier that calls a husky a
-# wolf. It all takes about two minutes on one core. [How to read these
+# Give `Explainer.fit` a trained model and photos of its classes, ideally those that it was trained
+# on. It changes neither. It then shows which regions of a photo made a decision, and which regions
+# of the training photos look like them to the model. We try that on an ImageNet network with a
+# small folder of huskies and wolves, see how it works, and then catch a classifier that calls a
+# husky a wolf. It all takes about two minutes on one core. [How to read these
 # notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
-profile = "standard"  # "quick" has drawn birds in place of the photos
+profile = "standard"  # "quick" has synthetic images in place of the photos
 device = None  # None: CUDA if present
 retrain = False  # has no effect here
 model = "resnet18.a1_in1k"  # any of timm's ImageNet classifiers
@@ -43,14 +43,13 @@ explainer.explain(first_wolf, target=WOLF)
 
 # %% [markdown]
 # The **score** is the class's logit. On the left, red contours ring the places that raise it. Each
-# numbered box is a **reason**, a peak of that map. Its row shows the training regions whose
-# features are most like the reason's. You can ask about any of ImageNet's classes, but only the two
-# of which we gave photos get such regions.
+# numbered box is a **reason**, a region that adds much to the score. Its row shows the training
+# regions whose features are most like the reason's. You can ask about any of ImageNet's classes,
+# but only the two of which we gave photos get such regions.
 #
-# `explain` took a path, and sent it through the data set's transform. The logits are the model's
-# own, and the reasons, the rest of the photo and the bias add up to the score. The last line below
-# splits the same score another way, [by training photo](07_influence.ipynb). Our few photos cannot
-# account for all that ImageNet taught.
+# `explain` took a path, and sent it through the data set's transform. Nothing is approximated: the
+# logits are the model's own. The score is the sum of the reasons, the rest of the photo, and the
+# last layer's bias.
 
 # %%
 import torch
@@ -75,7 +74,12 @@ assert abs(sum(reason.amount for reason in e.reasons) + e.rest + e.bias - e.scor
 print(e)
 
 # %% [markdown]
-# ## How it works: hold the gates
+# The last line splits the same score another way. A trained last layer is close to a weighted sum
+# of its training photos' features, so [each photo adds a part](07_influence.ipynb) of any score.
+# This network learned from ImageNet and not from our few photos, so some is left over.
+
+# %% [markdown]
+# ## How it works
 #
 # A network ends in a **feature map**, with a vector $y_i$ at each of $n$ locations, and a **head**
 # that turns the map into scores. If the head is a mean and a linear layer $w$, the score is
@@ -115,7 +119,8 @@ evidence
 #
 # Other layers need help. A smooth activation $f$ can be written as $x$ times the gate $f(x) / x$,
 # and we must tell autograd to treat that gate as a constant. LibraGrad (arXiv 2411.16760) does the
-# same for a norm's denominator and for attention's weights. Without it, the parts no longer add up:
+# same for a norm's denominator and for attention's weights. If a gate is not held, the parts no
+# longer add up:
 
 
 # %%
@@ -149,9 +154,9 @@ assert_close(toy_explainer.evidence(y.T.reshape(3, 2, 2), target=0), evidence)
 # %% [markdown]
 # ## Huskies and wolves
 #
-# In this training set every wolf stands on snow and every husky on grass, as in the well-known
-# example of Ribeiro, Singh and Guestrin. We train a new head with a hidden layer on it, in plain
-# PyTorch and with the usual augmentation.
+# In this training set the wolves were photographed in snow and the huskies on grass, as in the
+# well-known example of Ribeiro, Singh and Guestrin. We train a new head for these two classes, with
+# a hidden layer, in plain PyTorch and with the usual augmentation.
 
 # %%
 *_, normalize = transform.transforms
@@ -202,13 +207,14 @@ about = (
 show_figure(study, figure, "your_model_reasons", about, photo=True)
 
 # %% [markdown]
-# The first two reasons lie beside the animal, and look like the snow in the wolves' photos. None
-# lies on its face. The model has learned the snow as well as the animals, and here the snow wins.
+# The first two reasons lie mostly beside the animal, on snowy ground and a snowy railing, and most
+# of their matches have snow in them. The third is its legs in the snow. So the setting speaks for
+# wolf here, more than the animal does.
 #
 # An explanation covers only the layers after the last feature map. It says that the model finds a
-# training region similar, not that this region shaped the earlier layers. [The faithfulness
-# notebook](12_faithfulness.ipynb) tests the reasons on five kinds of network, and [the next
-# one](17_shortcuts.ipynb) looks for shortcuts across a whole training set.
+# training region similar to the reason, not that this region shaped the earlier layers. [The
+# faithfulness notebook](12_faithfulness.ipynb) tests the reasons on five kinds of network, and [the
+# next one](17_shortcuts.ipynb) looks for shortcuts across a whole training set.
 #
 # ## To try
 #

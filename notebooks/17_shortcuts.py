@@ -19,8 +19,9 @@
 # In short: every watermark that we plant heads the list of cues. Removing it ends nearly all the
 # errors that it caused in a fine-tuned ResNet, but under half in a transformer. Some harmless
 # things are listed as watermarks, and a colour cast is not found. Removing backgrounds helps one
-# model on huskies and wolves, and hurts on photos of human actions. The checks find nine in ten
-# known duplicates in CIFAR-10, and seven in ten wrong labels, with about one false alarm for each.
+# model on huskies and wolves, and hurts on photos of human actions. In CIFAR-10 we find nine in ten
+# known duplicates. We find seven in ten wrong labels, but half of the labels that we flag are
+# right.
 #
 # With the stored results the tables redraw in seconds, and the photo figures take a few minutes and
 # need the data sets. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
@@ -137,23 +138,26 @@ FOOTER = f"Frozen {RESNET}, α=1.5."
 show_figure(study, cues_figure, "shortcuts_planted", f"{BIRDS.describe()}. {FOOTER}", photo=True)
 
 # %% [markdown]
-# Each row is a cue, shown by crops from the training photos. `cues` had no hint, and yet the text
-# comes first. Ranking by how much the model relies on a cue would not achieve that, since a bird's
-# head would win. Instead it sorts cues into three kinds, in this order: **marks**, such as
-# watermarks and borders; **surroundings**; and the rest, which is usually the subject.
+# Each row is a cue, shown by crops from the training photos. The *score* is the class's logit, and
+# its *evidence* is all that raises it. `cues` had no hint, and yet the text comes first. Ranking by
+# how much the model relies on a cue would not achieve that, since a bird's head would win. Instead
+# it sorts cues into three kinds, in this order: **marks**, such as watermarks and borders;
+# **surroundings**; and the rest, which is usually the subject. A cue's heading is red if it looks
+# like a shortcut: a mark, or surroundings that both carry much evidence and are much rarer in other
+# classes.
 #
 # ## A mark repeats in pixels
 #
 # No two beaks have the same edges, but two copies of a watermark do, however faint they are. So we
 # reduce a photo to the *directions* of its edges, $g(p)$, each of length about 1. A pattern with
-# the gradients $t(p)$, laid at $c$ and stretched by $s$, scores
+# the gradients $t(p)$, laid at $c$ and stretched by $s$, fits by
 #
 # $$\frac{\sum_p \langle t(p), g(c + s p) \rangle}{\sum_p \lVert t(p) \rVert},$$
 #
 # the mean cosine between its edges and the photo's (Steger's shape-based matching). The pattern is
 # not known at first. We match corners between the photos of a class, and lay the photos over one
 # another at the best matches. Their backgrounds cancel, and what is left is the pattern. Here is
-# that mean over the photos that have the mark, its **carriers**.
+# that mean over the photos that have the mark, its **carriers**. Brighter means a stronger edge.
 
 # %% tags=["photos", "folded"]
 mark = cues[0]
@@ -174,12 +178,13 @@ for panel, (title, field) in zip(panels, shown.items(), strict=True):
 show_figure(study, layers_figure, "shortcuts_edges", f"{BIRDS.describe()}.", photo=True)
 
 # %% [markdown]
-# A pattern counts as a **mark** if at least five photos of the class score far above other classes'
-# photos. An aircraft's nose recurs too, but so does what lies around it, while a watermark lies on
-# anything. So we also ask that its surroundings differ, and that it is no grid of windows. It is
-# then sought in every training photo, which gives its `carriers`. A border stretches with its
-# photo, so it has a rule of its own: a band of one colour that ends in a straight edge. Neither
-# needs the model, so a mark is listed even if the model ignores it.
+# A pattern counts as a **mark** if it fits at least five photos of the class far better than other
+# classes' photos. An aircraft's nose recurs too, but so does what lies around it, while a watermark
+# lies on anything. So we also ask that what lies around it varies, and that it is not a repeating
+# texture, such as a row of windows. It is then sought in every training photo, which gives its
+# `carriers`. A border stretches with its photo, so it has a rule of its own: a band of one colour
+# that ends in a straight edge. Neither needs the model, so a mark is listed even if the model
+# ignores it.
 #
 # ## Surroundings lie around the subject
 #
@@ -192,9 +197,10 @@ show_figure(study, layers_figure, "shortcuts_edges", f"{BIRDS.describe()}.", pho
 #
 # ## Taking a cue away
 #
-# Leaving the mark's locations out of the pool is not enough, since their neighbours see it too.
-# So we change the training set until the mark says nothing. Each carrier is added with the mark
-# blanked out, other classes' photos are added with it pasted on, and all keep their labels.
+# Leaving the mark's locations out of the pool is not enough, since their neighbours see it too. So
+# we change the training set until the mark says nothing. We add a copy of each carrier with the
+# mark blanked out, and copies of other classes' photos with the mark pasted on. All keep their
+# labels.
 
 # %% tags=["photos"]
 source, patch = next(iter(mark.patches.items()))
@@ -212,8 +218,9 @@ show_figure(study, edits_figure, "shortcuts_edits", f"{BIRDS.describe()}.", phot
 
 # %% [markdown]
 # Only the last layer is fitted to these, so the model keeps its architecture. `without` also tests
-# its own work, on photos that it did not fit. It lets a few lost photos pass, since that may be
-# chance: a class has just 30 here, so two make almost seven points.
+# its own work, on photos that it did not fit. It reports a fall in accuracy only if more than two
+# photos turn wrong. A class has just 30 photos here, so its own accuracy jumps about. These
+# cross-validated numbers differ a little from the figure's.
 
 # %% tags=["photos"]
 mended = explainer.without(mark, progress=False)
@@ -291,8 +298,9 @@ def trained(run: Run, photos: Watermarked, job: Job) -> Explainer:
 # nothing is.
 #
 # To measure the harm, we put the mark on the test photos of the other classes. A **false decision**
-# is one that then flips to the marked class; the table counts them before and after the removal. A
-# mark also hides some of the bird, so a few would occur even without a shortcut.
+# is one that then flips to the marked class; the table counts them before and after the removal.
+# Its recall and precision say how well the cue's list of carriers matches the photos that we
+# marked. A mark also hides some of the bird, so a few would occur even without a shortcut.
 
 
 # %%
@@ -435,22 +443,25 @@ if alarms:
         row[0].text(0, 0.5, caption, va="center", size=9)
         for panel, (index, box) in zip(row[1:], alarm["examples"], strict=False):
             x0, y0, x1, y1 = map(round, box)
+            panel.set_axis_on()  # its frame shows where a white band ends
             style.picture(panel, unmarked(name)[index][0][:, y0:y1, x0:x1])
+            panel.spines[:].set_color(style.INK)
     sources = ". ".join(sorted({UNMARKED[name][0].describe() for name, _ in alarms}))
     alarms_figure.suptitle("Marks that were listed although we had planted none")
     show_figure(study, alarms_figure, "shortcuts_alarms", f"{sources}.", photo=True)
 
 # %% [markdown]
 # One of these is plainly false: the side of a fuselage. Two are airlines' logos, which do recur,
-# but belong to the subject. The three that show whole photos are thin bands along an edge. These
-# descriptions are model-labelled: an AI model looked at the pictures.
+# but belong to the subject. In the other three rows, the mark is a thin band along the edge of the
+# photos. These descriptions are model-labelled: an AI model looked at the pictures.
 #
 # ## Real shortcuts
 #
 # In one set every training wolf stands on snow, and every husky on grass; its test photos have
 # those swapped. In BAR, the Biased Action Recognition set, each of six actions is trained in its
 # usual place, and tested elsewhere. The model is a frozen ResNet-18 with global average pooling.
-# These are its first cues.
+# These are its first cues. It flags the huskies' grass. It lists the wolves' winter woods too, but
+# does not flag them, since similar features occur in most of the huskies' photos.
 
 # %% tags=["photos"]
 GLIMPSES = study.pick(
@@ -616,10 +627,10 @@ footer = f"{len(sample)} of {len(unlisted)}, at random. {DESCRIPTIONS[SMALL.data
 show_figure(study, unlisted_figure, "shortcuts_unlisted", footer, photo=True)
 
 # %% [markdown]
-# How long does the search take, beside one pass of a ResNet-18 over the same photos? We time both
-# on CIFAR-10's training photos and their negatives, the network on a hundredth of them, scaled up.
-# The search is about ten times faster than the network at its usual 224 pixels, but no faster than
-# it at 32.
+# How long does the search take, beside one pass of a ResNet-18 over the same photos? To get 100,000
+# photos, we add a colour-inverted copy of each CIFAR-10 training photo. We time the network on a
+# hundredth of them, and multiply. The search is at least about ten times faster than the network at
+# its usual 224 pixels, but no faster than it at 32.
 
 
 # %% tags=["folded"]
@@ -696,10 +707,10 @@ say(f"Our F1 less cleanlab's, over {len(f1)} sets: {estimate(f1.wrong_labels - f
 # ## Unfamiliar photos
 #
 # A bird classifier names a bird for any photo. To notice that, `unfamiliar` measures how similar a
-# photo's pooled features are to those of the nearest training photo. It flags the photo if 99% of
-# the training photos have a nearer neighbour, not counting their duplicates. We try it on test
-# birds, and on photos of actions, aircraft and scenes. The AUROC is the chance that such a photo is
-# less familiar than a bird.
+# photo's pooled features are to those of the nearest training photo. We know the same similarity
+# for each training photo and its own nearest neighbour. A new photo is flagged if it falls below
+# 99% of those. We try it on test birds, and on photos of actions, aircraft and scenes. The AUROC is
+# the chance that such a photo is less familiar than a bird.
 
 # %% tags=["folded"]
 STRANGERS = study.pick(
@@ -821,7 +832,8 @@ show_table(study, seconds.round(1).rename_axis(columns="seconds"), "shortcuts_ti
 # Watermarks and borders are found reliably, and teaching a model to ignore them costs little
 # accuracy. Look at each listed mark first, since some belong to the subject. Backgrounds are
 # harder: the list shows them, but removing them can lose more than it gains, so check the result on
-# photos from other places.
+# photos from other places. Of the three checks, those for duplicates and for photos of something
+# else entirely are dependable. The list of wrong labels is one to go through by eye.
 #
 # ## To try
 #

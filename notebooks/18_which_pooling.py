@@ -17,12 +17,12 @@
 # backbones and four data sets, with the same tuning for all.
 #
 # In short: it depends on the backbone. α-pooling gains about three points on its paper's VGG16, one
-# on ConvNeXt and nothing on ResNet-50. On DINOv2 the mean is a poor choice for all but scenes, and
-# α-pooling mends little of that: the class token, attention and the covariance's square root each
-# gain about eight. Sorted pooling beats the mean on DINOv2 alone. [The last table](#What-to-use)
-# has the pool that we would pick for each.
+# on ConvNeXt and nothing on ResNet-50. On the DINOv2 transformer the mean is a poor choice, and
+# α-pooling gains only two points. Its class token gains about eight there, as do two newer pools.
+# Sorted pooling beats the mean on DINOv2 alone. [The last table](#What-to-use) has the pool that we
+# would pick for each.
 #
-# With the stored results the tables redraw in seconds. The one photo figure needs the birds, and
+# With the stored results the tables redraw in seconds. The one photo figure needs a data set, and
 # takes some minutes. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
@@ -61,16 +61,17 @@ study = Study("18_which_pooling", profile, device, retrain, executor, threads)
 # %% [markdown]
 # ## Four more pools, and how to add your own
 #
-# A pool is a module that turns feature maps into one vector. To be explained, it also needs
-# `terms`: what each location adds to that vector. `local_features` does the bookkeeping. It gives
-# the features $y$ as rows, and each row's share in a mean, which is zero where a mask leaves it
-# out.
+# A pool is a module that turns feature maps into one vector. If you want
+# [explanations](07_influence.ipynb) of its decisions, it also needs a method `terms`, which says
+# what each location adds to that vector. `local_features` does the bookkeeping. It gives the
+# features $y$ as rows, and each row's share in a mean, which is zero for padding.
 #
 # Three of our pools are sums over locations, so each need only say what it sums.
 #
 # - The **maximum** takes each channel from one location.
-# - **GeM** (Radenović, Tolias and Chum) is $z = (\frac1n \sum_i y_i^p)^{1/p}$, with their $p = 3$.
-#   Location $i$ adds $y_i^p z^{1-p} / n$. It discards negative features.
+# - **GeM**, the generalised mean (Radenović, Tolias and Chum) is $z = (\frac1n \sum_i
+#   y_i^p)^{1/p}$, with their $p = 3$. Location $i$ adds $y_i^p z^{1-p} / n$. It discards negative
+#   features.
 # - **Attention** is a weighted mean. For each eighth of the channels it learns where to look, and
 #   starts as the plain mean.
 
@@ -218,8 +219,8 @@ def features(run: Run, photos: object, job: Job) -> tuple[Tensor, Tensor | None]
 
 # %% [markdown]
 # The sorted and the attention pool have weights of their own, and one short recipe teaches both.
-# They learn from three fifths of the training photos. We hold out the rest, to choose between heads
-# later.
+# They learn from three fifths of the training photos. The pools never see the other two fifths,
+# which we call held out.
 
 
 # %%
@@ -287,8 +288,8 @@ main = sweep(study, "main", runs, network, measure)
 # ## What each head gains over the mean
 #
 # The figure gives each pool's gain in test accuracy over the mean pool, averaged over the four data
-# sets. Gains are taken photo by photo. Their 95% intervals cover the choice of test photos, not
-# that of the training photos or of the seed.
+# sets. Gains are paired differences on the same photos. Their 95% intervals cover the choice of
+# test photos, not that of the training photos or of the seed.
 
 # %% tags=["folded"]
 NAMES = {model: name for name, model in BACKBONES.items()}
@@ -326,10 +327,10 @@ show_figure(study, gain_figure, "which_pooling_gains", FOOTER)
 
 # %% [markdown]
 # On **VGG16** the two pools that form a matrix lead. On **ResNet-50** no pool clearly beats the
-# mean. Unlike VGG16, it was pretrained with a mean pool, which may be why. So was **ConvNeXt**, and
-# its better pools gain only about a point. **DINOv2** is the exception. Its training shapes the
-# class token, and nothing asks its patches to average well. Attention and the covariance root
-# recover nearly all of the token's lead from the patches alone.
+# mean. Unlike VGG16, it was pretrained with a mean pool, which may be why. **ConvNeXt** was also
+# pretrained with a mean, and its better pools gain only about a point. **DINOv2** is the exception.
+# It was trained to put its summary into the class token, not into the mean of its patches.
+# Attention and the covariance root recover nearly all of the token's lead from the patches alone.
 #
 # The table splits that by data set. Each backbone's first row is the mean pool's accuracy in
 # percent, and the others are gains over it.
@@ -358,9 +359,9 @@ say(
 show_paper_runs(study, "main", summary)
 
 # %% [markdown]
-# The gains are largest on aircraft. On **scenes** no pool clearly beats the mean on any backbone,
-# and the maximum always loses: a scene is the whole picture. With this many intervals a few will
-# miss by chance, so trust the rows and columns more than any one cell.
+# The largest gains are on aircraft and birds. On **scenes** no pool clearly beats the mean on any
+# backbone, and the maximum always loses: a scene is the whole picture. With this many intervals a
+# few will miss by chance, so trust the rows and columns more than any one cell.
 #
 # ## Size and time
 #
@@ -412,9 +413,9 @@ show_table(study, cost, "which_pooling_costs")
 # ## One photo, six pools
 #
 # The pool also decides which parts of a photo count. Here is one bird under six pools on VGG16. Red
-# contours ring what raises its class's score, and the numbered boxes are the regions that add most,
-# its [reasons](07_influence.ipynb). We took the middle one, in file order, of the test birds that
-# all pools get right.
+# lines ring what raises its class's score, and blue dashes what lowers it. The numbered boxes are
+# up to three regions that add most, its [reasons](07_influence.ipynb). Of the test photos that all
+# pools get right, this is the middle one in file order.
 
 # %% tags=["photos", "folded"]
 first, (photos, test) = runs[0], runs[0].task.load()
@@ -437,13 +438,14 @@ about += " Percentages are of the logit, less its bias."
 show_figure(study, reasons_figure, "which_pooling_reasons", about, photo=True)
 
 # %% [markdown]
-# Every pool's first region is where the yellow breast meets the black wing. What differs is how
-# much of the score that one region makes.
+# Every pool's first region is where the yellow breast meets the black wing. The pools differ most
+# in how much of the score that one region makes.
 #
 # ## Beside the α paper's 86.0%
 #
-# The paper fine-tunes VGG16 at two scales to get 86.0% on Stanford 40. We let the held-out training
-# photos pick one backbone and head, of all that we ran, and then look at its test photos.
+# The paper fine-tunes VGG16 at two scales to get 86.0% on Stanford 40. The table has each
+# backbone's best head, as judged on the held-out training photos. We pick the best of those four in
+# the same way.
 
 # %% tags=["folded"]
 validated = marks(main, "validated").map(np.mean)
@@ -475,9 +477,9 @@ say(
 # ## What to use
 #
 # For each backbone, we name the head that does best on the held-out training photos, averaged over
-# the data sets. It must beat the mean there by more than its interval, or we keep the mean. Beside
-# it is the best *short* head, whose descriptor is no longer than the mean's. No test photo enters
-# that choice. The table then gives the gains over the mean on the test photos.
+# the data sets. If its lead over the mean pool could be chance, we keep the mean. Beside it is the
+# best *short* head, whose descriptor is no longer than the mean's. No test photo enters that
+# choice. The table then gives the gains over the mean on the test photos.
 
 # %% tags=["folded"]
 LONG = ["α-pooling", "covariance root"]
@@ -502,7 +504,7 @@ show_table(study, pd.DataFrame(advice).T.rename_axis("frozen backbone"), "which_
 
 # %% [markdown]
 # Such a pick can miss. On ResNet-50 it is the max, which does no better than the mean on the test
-# photos.
+# photos. We report the pick all the same, since changing it now would be choosing on test data.
 #
 # This is advice for a frozen backbone. One that is fine-tuned adapts to its pool, and we have not
 # compared these pools there. [The manual](../docs/timm.md) shows how to put a pool into a timm

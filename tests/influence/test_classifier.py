@@ -94,7 +94,7 @@ def test_a_class_token_says_what_has_no_location(family, fused):
             module.fused_attn = fused
     e = check(fit(model, photos(size=(56, 56))), model, torch.randn(3, 56, 56))
     assert e.cells.boxes[5].tolist() == [14, 14, 28, 28]
-    assert e.unlocated != 0 and e.evidence.std() > 0 and "what has no location" in repr(e)
+    assert e.unlocated != 0 and e.evidence.std() > 0 and "a part in no region" in repr(e)
 
 
 def test_a_patchs_evidence_is_its_own():

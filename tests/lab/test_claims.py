@@ -72,7 +72,7 @@ def test_only_standard_verdicts_are_given_and_collected(checkout, capsys):
         (8, OWN, "**It holds.**"),
         (8, Setting("a subset"), "In our set-up it holds."),
         (-8, OWN, "**It does not hold.**"),
-        (0, OWN, "**We rule out an effect of the claimed size.**"),
+        (0, OWN, "**We rule out even half of the claimed effect.**"),
     ],
 )
 def test_a_finding_says_the_verdict_in_words(checkout, side, found, setting, finding):

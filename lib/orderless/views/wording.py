@@ -73,7 +73,7 @@ def sums(account: Account) -> list[str]:
         together = effect(sum(reason.amount for reason in account.reasons), plural=count > 1)
         parts = [f"{regions} {together}", f"the rest of the photo {elsewhere}"]
     if decision.unlocated:
-        parts.append(f"what has no location {effect(decision.unlocated)}")
+        parts.append(f"a part in no region {effect(decision.unlocated)}")
     parts.append(f"and the bias {effect(decision.bias)}")
 
     sentences = [f"{score} is {signed(decision.score)}: {', '.join(parts)}."]

@@ -20,7 +20,7 @@ FINDINGS = {
     "reproduced": "it holds",
     "far smaller than claimed": "it holds, but the effect is far smaller than claimed",
     "the baseline shows it too": "it holds, but also in the control",
-    "not reproduced": "we rule out an effect of the claimed size",
+    "not reproduced": "we rule out even half of the claimed effect",
     "inconclusive": "we cannot tell",
 }
 IDENTITY, EXPERIMENT, NOT_RUN = "identity", "experiment", "not run"
@@ -211,9 +211,10 @@ class Claims:
                 numbers = [claim.quantity, claim.expected, claim.measured]
                 lines.append([title, *numbers, claim.scale, claim.finding])
         say(
-            f"{markdown_table(lines)}\n\nA bold finding is a test with the paper's own data and "
-            "network. The others cannot refute the paper. [The scorecard](15_scorecard.ipynb) says "
-            f"how a measurement becomes a finding. Run with {self.study.describe()}."
+            f"{markdown_table(lines)}\n\nA finding is bold only if we used the paper's own data "
+            "and network, and enough runs. Any other is a hint, and cannot refute the paper. [The "
+            "scorecard](15_scorecard.ipynb) says how a measurement becomes a finding. Run with "
+            f"{self.study.describe()}."
         )
 
     def _record(self, claim: Claim) -> None:

@@ -35,9 +35,7 @@ def show_paper_runs(
 ) -> None:
     """A table of what the `paper` profile has stored for these sweeps, if anyone has run it."""
     runs = pd.concat([paper_runs(study, name) for name in sweeps.split()])
-    if runs.empty or study.profile == "quick":
-        say("No results of the `paper` profile are shown.")
-    else:
+    if len(runs) and study.profile != "quick":
         say(f"In the `paper` profile, on {' and '.join(runs.device.unique())}:")
         show_table(study, table(runs))
 
