@@ -74,8 +74,8 @@ KthMaxPool2d(3, k=2)(windows).flatten()
 SortedPool2d(channels=1, kernel_size=3, ranks=4)(windows).flatten().detach()
 
 # %% [markdown]
-# One call puts it into an existing model. That call starts with nearly all the weight on the
-# largest value instead, so a trained model keeps what it knows.
+# One call puts it into an existing model. There the pool starts as almost a max pool, so a model
+# that is already trained would keep what it knows.
 
 # %%
 resnet = replace_max_pools(torchvision.models.resnet18(), torch.rand(1, 3, 64, 64))
@@ -87,8 +87,8 @@ resnet.maxpool
 #
 # ## 2. Keep what occurs together
 #
-# A network's last pool averages over the whole image. Here are two images of two locations, with a
-# channel for *red* and one for *round*. Only the first has something that is both.
+# A network's last pool averages over the whole image. Here are two tiny feature maps. Each has two
+# locations, and a channel for *red* and one for *round*. Only the first has something that is both.
 
 # %%
 together, apart = [[2.0, 0], [2, 0]], [[2.0, 0], [0, 2]]
@@ -98,8 +98,8 @@ maps.mean(2)
 # %% [markdown]
 # The average cannot tell them apart. **α-pooling** averages a product for each *pair* of channels
 # $a$ and $b$: with $y_a$ and $y_b$ for their values at a location, that is $y_a^{\alpha - 1} \,
-# y_b$. At α=1 it is just $y_b$, so we get the average back, once for each $a$. At α=2 it is the
-# plain product, which is called bilinear pooling. α can be set by hand, as here, or
+# y_b$. At α=1 the first factor is 1, so we get the plain averages back. At α=2 it is the plain
+# product, which is called bilinear pooling. α can be set by hand, as here, or
 # [learned](05_alpha_pooling.ipynb).
 
 # %%
@@ -108,11 +108,11 @@ AlphaPool(alpha=2.0, eps=0)(maps).detach()  # red·red, red·round, round·red, 
 # %% [markdown]
 # ## 3. Ask why
 #
-# Two facts let us take a classifier's score apart.
+# A class's *score* is its logit. Two facts let us take it apart.
 #
-# - Training builds the last layer's weights out of the training images' pooled vectors. So a score
-#   is a weighted sum of dot products with those vectors. We call each term that training image's
-#   **influence**.
+# - Each gradient step adds multiples of the training images' pooled vectors to the last layer's
+#   weights. So a score is a weighted sum of dot products with those vectors. We call each term that
+#   training image's **influence**.
 # - A pooled vector is a sum over locations. So each dot product is [a sum over pairs of
 #   locations](06_salient_matching.ipynb), one in either image.
 #
@@ -138,7 +138,7 @@ show_figure(study, figure, "alpha_tour", f"{setup.describe()} α=2.", photo=True
 
 # %% [markdown]
 # This is no approximation. The influences of all training images, with the last layer's bias, add
-# up to the score, which is the predicted class's logit.
+# up to the score.
 
 # %%
 total = e.influence.sum() + e.bias
@@ -146,10 +146,10 @@ assert abs(total - e.logits[e.target]) < 1e-5 * e.influence.abs().sum()
 say(f"The influences and the bias add up to {total:.3f}. The logit is {e.logits[e.target]:.3f}.")
 
 # %% [markdown]
-# The paper's formula for the pairs of regions adds up to the score under one condition: the last
-# layer must sit directly on the pool. This network, like those of the paper's experiments, takes a
-# square root and normalises in between. We use an extended formula that is exact in that case too.
-# [The influence notebook](07_influence.ipynb) derives both.
+# Simon et al. give a formula for what each pair of regions adds. Its terms add up to the score
+# under one condition: the last layer must sit directly on the pool. This network, like those of
+# their experiments, takes a square root and normalises in between. We use an extended formula that
+# is exact in that case too. [The influence notebook](07_influence.ipynb) derives both.
 #
 # ## 4. Ask your own model
 #
@@ -187,9 +187,10 @@ about = f"{folders.credit}. A ResNet-18 with a trained last layer. The most wolf
 show_figure(study, own_figure, "tour_own_model", about, photo=True)
 
 # %% [markdown]
-# What speaks for wolf is the snow, and the training regions that it resembles are the snow around
-# the wolves. [The notebook on your own model](16_your_model.ipynb) shows how this works for other
-# networks.
+# It is a close call: the dog itself speaks for husky, and the snow around it for wolf. The
+# caption's last sentence splits the score by training photo. A little is left over, because this
+# layer still has some of its random start in it. [The notebook on your own
+# model](16_your_model.ipynb) shows how this works for other networks.
 #
 # ## To try
 #

@@ -12,12 +12,14 @@
 # Max pooling keeps the largest value of a window and forgets the rest. What if we keep the second
 # largest, or a learned mix of the top few? This notebook builds both ideas from Horváth's *Sorted
 # Pooling in Convolutional Networks for One-shot Learning*, derives their gradients, and measures
-# the premise behind them: that real features fire in patches, and noise fires alone.
+# the premise behind them: that a real feature makes several neighbouring cells respond, a *patch*,
+# while noise makes only one.
 #
 # In short: each of these pools is a weighted sum of a window's sorted values, and its gradient
 # hands those weights back to the cells that the values came from. The premise holds up poorly. In a
 # small MNIST network, responses do come in patches in the first two layers, but they did so before
-# training. In the third layer, which the paper shows, they are hardly more clustered than chance.
+# training. In the third layer, which the paper shows, they are hardly more clustered than if we
+# shuffle them.
 #
 # It runs in under a minute with the stored results, and needs no data. Training its small networks
 # again takes a few minutes more. [How to read these notebooks](../docs/notebooks.md) explains the
@@ -176,7 +178,8 @@ by_cell.squeeze()
 
 # %% [markdown]
 # Where windows overlap, a cell adds up what each sends it. Below, every output of a 3×3 stride-2
-# pool sends back a gradient of 1. The total is the same for all four pools, but not its reach.
+# pool sends back a gradient of 1. The total is the same for all four pools, but some spread it over
+# more cells.
 
 # %% tags=["folded"]
 bumps = F.avg_pool2d(torch.randn(1, 1, 15, 15), 3, stride=1).requires_grad_()
@@ -199,7 +202,12 @@ for axes, (name, flow) in zip(panels, flows.items(), strict=True):
     shown = style.picture(axes, flow.where(flow > 0, math.nan), title, cmap="crest")
     shown.set_clim(0, highest)
 flow_figure.colorbar(shown, ax=panels, label="gradient", shrink=0.8)
-show_figure(study, flow_figure, "sorted_gradient_flow", "Smoothed noise. White cells get nothing.")
+show_figure(
+    study,
+    flow_figure,
+    "sorted_gradient_flow",
+    "The input is smoothed noise. In the other panels, white cells get no gradient.",
+)
 
 # %% [markdown]
 # ## The family
@@ -252,9 +260,9 @@ assert torch.autograd.grad(kth_max_pool1d(equal, 4, k=2), equal)[0].tolist() == 
 
 # %% [markdown]
 # **Padded cells** are ignored; they do not count as zeros. If fewer than $K$ cells of a window lie
-# inside the image, the smallest of them fills the remaining ranks, and gets their gradients too. So
-# a constant image stays constant up to its corners. A window that lies wholly in the padding, which
-# takes dilation, gives $-\infty$.
+# inside the image, the smallest value is repeated to make up $K$, and its cell gets the gradient of
+# each repeat. So a constant image stays constant up to its corners. With dilation a window can lie
+# wholly in the padding, and then it gives $-\infty$.
 
 # %%
 constant = torch.full((1, 4, 4), -2.0)
@@ -280,8 +288,8 @@ assert sorted_pool1d(extremes, torch.tensor([[0.0, 1.0, 0.0]]), 3) == 5
 #
 # The paper's case rests on its Fig. 1: a filter that finds something real responds at several
 # neighbouring cells, and one that fits an accident responds at one. Let us put a number on that.
-# The **consistency** of rank $k$ is how much of the max-pooled response survives in the k-th max,
-# summed over all windows, channels and images. It is 1 for flat patches and 0 for lone spikes.
+# The **consistency** of rank $k$ is the k-th max, summed over all windows, channels and images,
+# divided by the same sum of the maximum. It is 1 for flat patches and 0 for lone spikes.
 
 
 # %%
@@ -294,9 +302,10 @@ assert consistency(torch.ones(1, 3, 3))[1] == 1
 assert consistency(F.pad(torch.ones(1, 1, 1), (1, 1, 1, 1)))[1] == 0
 
 # %% [markdown]
-# Dense activations score well by chance, so we need a yardstick: the same maps with their cells
-# shuffled. We also measure each network before training, to see whether consistency is learned.
-# The network is the paper's, with ordinary max pooling.
+# A map in which most cells respond scores well by chance, so we need a yardstick: the same maps
+# with their cells shuffled. We also measure each network before training, to see whether
+# consistency is learned. The network is the paper's, with ordinary max pooling, and we train it for
+# one pass over MNIST.
 
 
 # %%
@@ -427,7 +436,7 @@ show_figure(study, measured, "sorted_consistency", f"{DESCRIPTIONS[Run.data]}. {
 # ## What held
 #
 # The paper's premise is about the third layer, where its figure shows solid patches. Here is the
-# consistency of rank 2 in each layer.
+# consistency of rank 2 in each layer, with 95% intervals over the seeds.
 
 
 # %% tags=["folded"]
@@ -458,8 +467,8 @@ show_table(study, pd.DataFrame(by_kind).rename_axis("layer"))
 # %% [markdown]
 # ## Appendix: the paper's claims, one by one
 #
-# Solid patches would have a consistency of 100%, so we take that as the paper's claim. The control
-# is the untrained network.
+# Solid patches would have a consistency of 100%. So the claimed effect is the whole way from a
+# shuffled map's 61% to 100%. *Without the method* here means before training.
 
 # %% tags=["folded"]
 claims = Claims(study)

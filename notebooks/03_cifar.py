@@ -336,8 +336,9 @@ show_paper_runs(study, "main", table_2)
 # ## Appendix: the paper's claims, one by one
 #
 # The paper's Fig. 3 gives no numbers, but presents the weights as clearly apart. We read that as
-# ten percentage points between the first and the last. The last row's control is the untrained
-# pool: weights that hardly move cannot collapse. Baseline errors are those after ten epochs.
+# ten percentage points between the first and the last. In the last row, *without the method* means
+# before training: weights that hardly move cannot collapse. Baseline errors are those after ten
+# epochs.
 
 # %% tags=["folded"]
 claims = Claims(study)

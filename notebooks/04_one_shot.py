@@ -469,9 +469,9 @@ show_paper_runs(study, "main controls", accuracies)
 # %% [markdown]
 # ## Appendix: the paper's claims, one by one
 #
-# The baseline error in each row is that of the 2×2 max at five ways. The control is the 3×3 max.
-# The last row compares with [MNIST](02_mnist.ipynb). Two methods are compared on the seeds that
-# both have.
+# The baseline error in each row is that of the 2×2 max at five ways. *Without the method* means
+# with the 3×3 max. The last row compares with [MNIST](02_mnist.ipynb). Two methods are compared on
+# the seeds that both have.
 
 # %% tags=["folded"]
 claims, GAP = Claims(study), "difference in error, in points"

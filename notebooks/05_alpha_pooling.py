@@ -13,12 +13,14 @@
 # them. Those that tell similar classes apart, such as bird species, often average the features'
 # outer products, which is called bilinear pooling. Simon et al. noticed that these are two settings
 # of one dial, α, and that a network can turn the dial itself. We derive their pool and its
-# gradient, compress it, and watch α being learned on real birds. Equation and figure numbers are
-# those of their *Generalized orderless pooling performs implicit salient matching*.
+# gradient, compress it, and watch α being learned on photos of birds from the CUB data set.
+# Equation and figure numbers are those of their *Generalized orderless pooling performs implicit
+# salient matching*.
 #
 # In short: for features that are never negative, α=1 is the average and α=2 is bilinear pooling.
-# The pool's output is large, and we find a far more accurate way to compress it than the paper's.
-# When α is learned on birds, starts at 2 and at 3 end near the same value, but starts at 1 scatter.
+# The pool's output is large, and we compress it in a way that keeps the similarities between images
+# far better than the paper's. When α is learned on birds, runs that begin at 2 and at 3 reach
+# nearly the same value. Runs that begin at 1 do not, in our short training.
 #
 # With the stored results this notebook runs in seconds. Its one photo needs the data set. [How to
 # read these notebooks](../docs/notebooks.md) explains the set-up cells.
@@ -89,8 +91,8 @@ together.T @ together / 2, apart.T @ apart / 2
 #
 # $$A = \frac1n \sum_{i=1}^n u_i \, y_i^\top \tag{1}$$
 #
-# Row $a$ of $A$ is an average of the features, in which channel $a$ decides how much each location
-# counts. The larger $\alpha$ is, the more its strongest locations dominate.
+# Row $a$ of $A$ is a weighted average of the features, in which channel $a$ decides how much each
+# location counts. The larger $\alpha$ is, the more its strongest locations dominate.
 
 
 # %%
@@ -106,21 +108,23 @@ def alpha_pool(features: Tensor, alpha: float | Tensor, eps: float = 0) -> Tenso
 alpha_pool(together, alpha=1.5), alpha_pool(apart, alpha=1.5)
 
 # %% [markdown]
-# Here is that on a photo. We take a pretrained network's last map, and its most active channel $a$.
-# Each panel shows $u_{ia}$, the weight of every location $i$ in row $a$. The larger α is, the fewer
-# locations count.
+# Here is that on a photo. We take a pretrained network's last map, and the channel $a$ that most
+# prefers the middle of the photo. Each panel shows $u_{ia}$, the weight of every location $i$ in
+# row $a$. At α=1 all locations count alike. The larger α is, the fewer count.
 
 # %% tags=["photos", "folded"]
 test_photos = SETUP.load()[1]
 photo = test_photos[len(test_photos) * 4 // 5][0]
 features = FrozenBackbone(SETUP.backbone)(photo[None])[0]
-channel = features[features.mean((1, 2)).argmax()]
+margin = len(features[0]) // 4
+middle = features[:, margin:-margin, margin:-margin]
+channel = features[(middle.mean((1, 2)) - features.mean((1, 2))).argmax()]
 weights_figure, (original, *panels) = style.subplots(1, 5, size=(12.4, 3.3))
 style.picture(original, photo, "The photo")
 for axes, alpha in zip(panels, (1, 1.5, 2, 3), strict=True):
     weights = (channel + 1e-3) ** (alpha - 1)
     shown = style.picture(axes, weights / weights.max(), f"α={alpha}", cmap="magma", vmin=0, vmax=1)
-weights_figure.colorbar(shown, ax=panels, label="weight, over the largest", shrink=0.8)
+weights_figure.colorbar(shown, ax=panels, label="weight, relative to the largest", shrink=0.8)
 show_figure(study, weights_figure, "alpha_weights", SETUP.describe(), photo=True)
 
 # %% [markdown]
@@ -221,8 +225,9 @@ assert_close(norm(1e6 * entries), norm(entries))
 # ## The compact form
 #
 # With $D = 512$, $A$ has 262,144 entries. *Tensor Sketch* (Pham and Pagh; brought to pooling by Gao
-# et al.) folds them into $d$ buckets. Draw, once, two random buckets $h_1(a), h_2(a)$ and two
-# random signs $s_1(a), s_2(a)$ for each channel. With $[\,\cdot\,]$ for 1 if true and 0 if not,
+# et al.) folds them into $d$ buckets. Draw, once, two random buckets $h_1(a), h_2(a)$, the
+# *hashes*, and two random signs $s_1(a), s_2(a)$ for each channel. With $[\,\cdot\,]$ for 1 if true
+# and 0 if not,
 #
 # $$\text{sketch}(A)_t = \sum_{a,b} \, [\, h_1(a) + h_2(b) \equiv t \bmod d \,] \;
 # s_1(a) \, s_2(b) \, A_{ab}.$$
@@ -256,9 +261,9 @@ assert_close(torch.fft.ifft(torch.fft.fft(p) * torch.fft.fft(q)).real.mean(0), s
 # [\text{same bucket}] \; s_1(a) s_1(a') \, s_2(b) s_2(b') \; A_{ab} B_{a'b'}.$$
 #
 # Where $(a, b) = (a', b')$ the signs square to one, and those terms are $\langle A, B \rangle$.
-# Every other term has a lone random sign, so its mean is zero. It is present only if two entries
-# collide, which has chance $1/d$. So the error's variance falls as $1/d$, and its size as
-# $1/\sqrt d$.
+# Every other term has a lone random sign, so its mean is zero. Such a term occurs only if two
+# entries share a bucket, which has chance $1/d$. So the error's variance falls as $1/d$, and its
+# size as $1/\sqrt d$.
 
 # %%
 two = torch.rand(2, 6, 4, 5)
@@ -273,7 +278,7 @@ say(f"Over 2,000 draws the inner product is {sketched:.2f}; the true one is {tru
 #
 # The paper sketches $A$ and takes the root of the buckets. But a bucket holds many entries, and the
 # root of their sum is not the sum of their roots. The library's default takes the root first, for
-# which it does have to form $A$. For each order, we measure how far the inner products between
+# which it does have to form $A$. For both ways, we measure how far the inner products between
 # photos stray from those without a sketch. For comparison we do the same with no root at all.
 
 
@@ -406,11 +411,15 @@ spread = f"A line for each of {seed_count} seeds, since a mean would hide that t
 show_figure(study, learning_figure, "alpha_learning", f"{SETUP.describe()} {spread}")
 
 # %% [markdown]
+# From 2 and from 3, α settles near 2.8, not far from the fixed α that the paper finds best for
+# birds. From 1, two runs are still climbing when we stop, and one falls to nearly zero.
+
+# %% [markdown]
 # ## What held
 #
 # The paper's identities hold, though α=1 is the average only for features that are never negative.
-# Compression is far more accurate with the root first. And α can be learned, but where it ends
-# depends on where it starts:
+# Compression is far more accurate with the root first. And α can be learned, but 1 is a poor place
+# to start it. Each ± is a 95% interval over the seeds.
 
 # %% tags=["folded"]
 usual = {
@@ -422,8 +431,8 @@ say(
     f"and by {usual['root after sketch']}% in the paper's order. "
     f"After {Learning.epochs} epochs:\n\n"
     + "\n".join(
-        f"- from {start:g}, α is {', '.join(f'{a:.2f}' for a in own.alpha)}, and the test "
-        f"accuracy {estimate(own.accuracy)}%"
+        f"- From α={start:g}, the seeds end at {', '.join(f'{a:.2f}' for a in own.alpha)}, with a "
+        f"test accuracy of {estimate(own.accuracy)}%."
         for start, own in final.groupby("start")
     )
 )
@@ -443,7 +452,8 @@ say(
 # %% [markdown]
 # ## Appendix: the paper's claims, one by one
 #
-# We count two runs as ending at the same α if they are within 0.25.
+# We count two runs as ending at the same α if they are within 0.25. Three seeds that differ so much
+# give a very wide interval.
 
 # %% tags=["folded"]
 claims = Claims(study)
@@ -456,7 +466,7 @@ ends = final.pivot_table("alpha", "seed", "start")
 claims.add(
     "Alpha, section 6",
     "α is learned, wherever it starts (frozen backbone)",
-    "the highest final α minus the lowest, over starts at 1, 2 and 3",
+    "a seed's highest final α minus its lowest, over starts at 1, 2 and 3",
     estimate(ends.max(axis=1) - ends.min(axis=1)),
     "lower",
     Setting(f"{SETUP.briefly()}, {seed_count} seeds"),

@@ -15,10 +15,10 @@
 # how much of the comparison really falls on the bird. Equation and figure numbers are those of
 # their *Generalized orderless pooling performs implicit salient matching*.
 #
-# In short: the similarity of two bird photos comes mostly from places on the two birds, although
-# those cover little of the photos. [α-pooling](05_alpha_pooling.ipynb) has an exponent α that
-# favours strong features, and the larger it is, the more the birds dominate. Matches between
-# different scales exist, but in most of our examples they are not the strongest.
+# In short: the similarity of two bird photos comes far more from the two birds than their size
+# would suggest. [α-pooling](05_alpha_pooling.ipynb) has an exponent α that favours strong features,
+# and the larger it is, the more the birds dominate. Matches between different scales exist, but in
+# most of our examples they are not the strongest.
 #
 # It takes under a minute with the stored results, and its photo figures need the data set. [How to
 # read these notebooks](../docs/notebooks.md) explains the set-up cells.
@@ -27,7 +27,7 @@
 profile = "standard"  # "quick", "standard" or "paper"
 device = None  # None: CUDA if present
 retrain = False
-pairs = None  # of photos to measure in each class; None: the profile's number
+pairs = None  # how many pairs of photos to measure in each class; None: the profile's number
 
 # %% tags=["folded"]
 import math
@@ -104,8 +104,8 @@ assert_close(pair_kernel(y**2, y, other**2, other), kernel(y, other, 3))
 
 # %% [markdown]
 # At α=1 every $u_i$ is all ones, so a pair counts by its inner product, times the constant $D$. At
-# α=2 it counts by the *square* of that. So average and bilinear pooling make the same matches, and
-# differ only in how much the best ones outweigh the rest.
+# α=2, which is called bilinear pooling, it counts by the *square* of that. So average and bilinear
+# pooling make the same matches, and differ only in how much the best ones outweigh the rest.
 
 # %%
 assert_close(kernel(y, other, 1), 8 * y @ other.T)
@@ -122,8 +122,8 @@ assert_close(kernel(y, other, 2), (y @ other.T) ** 2)
 # \lVert \tilde y_j \rVert^2 - \lVert y_i - \tilde y_j \rVert^2\big) \tag{6}$$
 #
 # The paper writes this loosely, with a sum over $i, j$ on one side only; it holds for each pair. A
-# good match is *close*, but also *strong* at both ends. Two patches of empty sky are close, but
-# weak, so they count for less.
+# good match is *close*, but also *strong* at both ends, which means that both features have a large
+# norm. Two patches of empty sky are close, but weak, so they count for less.
 
 # %%
 strengths = y.norm(dim=1)[:, None] ** 2 + other.norm(dim=1) ** 2
@@ -200,7 +200,9 @@ for column, label in zip(grid.T, torch.linspace(0, birds.labels.max(), 3).int(),
 ROWS = ["the 100 lowest\nL2 distances", "feature norm", "inner product\n(α=1)", "its square\n(α=2)"]
 for axes, name in zip(grid[:, 0], ROWS, strict=True):
     axes.set_ylabel(name)
-key = "Thicker, whiter lines are stronger matches. Norms run from black (0) to the pair's largest."
+key = (
+    "Thicker, whiter lines are stronger matches. Norms run from black (0) to yellow (the largest)."
+)
 show_figure(study, fig4, "alpha_fig4", f"{SETUP.describe()} {key}", photo=True)
 
 # %% [markdown]
@@ -261,9 +263,11 @@ shares, area = torch.tensor(list(salience.shares)), torch.tensor(list(salience.a
 # %% tags=["folded"]
 salience_figure, by_alpha = style.subplots(size=(7, 4))
 points = [estimate(column) for column in shares.T]
-style.band(by_alpha, Survey.alphas, points, style.BLUE, marker=".", label="by Eq. 5")
-by_alpha.axhline(area.mean(), color=style.INK, linestyle=":", label="by area alone")
-by_alpha.set(xlabel="α", ylabel="share of the kernel (%)", ylim=(0, 100), xticks=Survey.alphas)
+style.band(
+    by_alpha, Survey.alphas, points, style.BLUE, marker=".", label="their share of the kernel"
+)
+by_alpha.axhline(area.mean(), color=style.INK, linestyle=":", label="their share of all pairs")
+by_alpha.set(xlabel="α", ylabel="share (%)", ylim=(0, 100), xticks=Survey.alphas)
 by_alpha.set_title("Matches with both ends in a bird's box")
 by_alpha.legend()
 sample = f"Means and 95% intervals over {len(salience)} pairs of test images."
@@ -281,7 +285,7 @@ show_figure(study, salience_figure, "alpha_salience", f"{SETUP.describe()} {samp
 # \langle A_s, \tilde A_t \rangle = \frac1{n \tilde n} \sum_{s,t} \; \sum_{i \in s, \, j \in t}
 # \langle u_i, \tilde u_j \rangle \langle y_i, \tilde y_j \rangle.$$
 #
-# Every scale meets every other, in a descriptor that is no longer than before.
+# Every scale meets every other, and the result is as small as one scale's.
 
 # %%
 SCALES = (1.0, 0.5)
@@ -316,10 +320,10 @@ assert_close(concatenated[0] @ concatenated[1], terms[0, 0].mean() + terms[1, 1]
 # %% [markdown]
 # ### Fig. 10
 #
-# That could help when one bird is twice as large in its photo as the other. In each class we find
-# the two test photos whose boxes come nearest to that ratio. Then we ask whether their best match
-# gets stronger when the photo of the large bird is halved. The figure shows the class in which it
-# gains most, so it is the best case.
+# That could help when one bird is twice as wide and tall in its photo as the other. In each class
+# we find the two test photos whose boxes come nearest to that ratio. Then we ask whether their best
+# match gets stronger when the photo of the large bird is halved. The figure shows the class in
+# which it gains most, so it is the best case.
 
 
 # %%
@@ -377,7 +381,7 @@ def draw_scales(axes: Axes, photos: list[int], allowed: list[tuple[int, int]]) -
         strength = (every[s, t].max() / strongest).item()
         axes.plot(*torch.stack(centres).T, color=colour, linewidth=1 + 4 * strength)
         label = {"ha": "center", "va": "center", "bbox": {"color": "white", "pad": 1}}
-        at = 1.25 * SIZE + 0.13 * SIZE * (t - s)
+        at = 1.25 * SIZE + 0.18 * SIZE * (t - s)
         height = torch.lerp(*centres, (at - centres[0][0]) / (centres[1][0] - centres[0][0]))[1]
         axes.text(at, height, f"{strength:.2f}", **label)
     axes.set(xlim=(0, 2.5 * SIZE), ylim=(1.56 * SIZE, 0), frame_on=False)
@@ -389,7 +393,7 @@ draw_scales(jointly, [clearest.large, clearest.small], list(terms))
 apart.set_title("Each scale pooled apart, then concatenated")
 jointly.set_title("All scales pooled jointly: matches across scales too (orange)")
 scale_key = "α=2. Each line is the best match between two scales, with its relative strength."
-scale_key += f" Of {len(across)} classes, this has the strongest match across scales."
+scale_key += f" Of {len(across)} classes, this one gains most from the halved copies."
 show_figure(study, fig10, "alpha_fig10", f"{SETUP.describe()} {scale_key}", photo=True)
 
 # %% [markdown]
@@ -400,8 +404,8 @@ show_figure(study, fig10, "alpha_fig10", f"{SETUP.describe()} {scale_key}", phot
 
 # %% tags=["folded"]
 say(
-    "Halving the larger bird gives a stronger best match than either same-scale comparison in "
-    f"{(across.gain > 0).sum()} of {len(across)} classes."
+    "Shrinking the large bird's photo alone improves the best match in "
+    f"only {(across.gain > 0).sum()} of {len(across)} classes."
 )
 
 # %% [markdown]

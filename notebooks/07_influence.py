@@ -9,18 +9,19 @@
 # %% [markdown]
 # # Which training images caused this decision?
 #
-# A linear classifier's score is a sum over its training images, and with α-pooling each of those
-# terms is a sum over pairs of regions. So a decision can be traced to "this beak looks like that
-# beak". We derive the split of Simon et al., and extend it to the normalised classifier that they
-# use. Equation and figure numbers are those of their *Generalized orderless pooling performs
+# A linear classifier's score is a sum over its training images, and with
+# [α-pooling](05_alpha_pooling.ipynb), which averages products of a feature map's channels, each of
+# those terms is a sum over pairs of regions. So a decision can be traced to "this beak looks like
+# that beak". We derive the split of Simon et al., and extend it to the normalised classifier that
+# they use. Equation and figure numbers are those of their *Generalized orderless pooling performs
 # implicit salient matching*.
 #
 # In short: the paper's split is exact if the last layer sits directly on the pool. Its own
 # classifier takes a square root and normalises in between, and we extend the split to that case.
 # Even so, its pictures say little: they tend to show the same spot of the test photo, and the same
 # few training images for every photo of a class. So we end with another view of the same sum. It
-# starts from the test photo's **reasons**, the few regions that made its score, and finds the
-# training regions that look like them.
+# starts from the test photo's **reasons**, the few regions that add most to its score, and finds
+# the training regions that look like them.
 #
 # With the stored results and cached feature maps it takes about five minutes, and its photo figures
 # need the data set. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
@@ -253,12 +254,13 @@ assert_close(first.specific.sum(), first.influence.sum(), atol=1e-5 * magnitude.
 
 # %% [markdown]
 # **Which regions?** The paper picks the five top training images, and shows one **match** in each.
-# That is the pair of locations with the largest γ, together with the nearby pairs: those that lie
-# within 0.15 of the image's side of it, in both images. A match's **share** is its γ, divided by
-# the total influence of the images that support the class. Images of other classes have negative
+# That is the pair of locations with the largest γ, together with the pairs that are near it in both
+# images; near means within 15% of the image's width. A match's **share** is its γ, divided by the
+# total influence of the images that support the class. Images of other classes have negative
 # influence and cancel most of that total, so a share is not a share of the score.
 #
-# Now we explain the test photos at several α, both our way and the paper's: by Eq. 4 throughout.
+# Now we explain every test photo at several α, once with our exact γ and once with the paper's Eq.
+# 4. Each ± is a 95% interval.
 
 
 # %% tags=["folded"]
@@ -320,9 +322,11 @@ show_table(study, pd.DataFrame(summary).T.rename_axis("α"), "alpha_influence_ac
 # %% [markdown]
 # ### Fig. 1
 #
-# Here is the whole method, as the paper draws it. On the right, the test photo is large, and lines
-# join it to its matches in five training photos. We picked the correct decision whose top match has
-# the largest share.
+# Here is the whole method, as the paper draws it. On the left, a photo becomes a map of features,
+# and then a pooled matrix. On the right, the test photo is large, and lines join it to its matches
+# in five training photos. Above each stand the shares of its match and of the whole photo. These
+# pictures rank the photos by their exact influence, and divide that among regions by Eq. 4. We
+# picked the correct decision whose top match has the largest share of the exact γ.
 
 # %%
 PAPERS_WAY = {"order": "influence", "exact": False}
@@ -348,7 +352,8 @@ show_figure(study, fig1, "alpha_fig1", f"{SETUP.describe()} Explained at α=2.",
 # ### Fig. 2
 #
 # So as not to pick the prettiest, we sort the correct decisions by confidence and draw the middle
-# one. Beside it is the middle one of the wrong decisions.
+# one. Beside it is the middle one of the wrong decisions. There, cutting the photo to a square has
+# taken the bird's head off.
 
 # %% tags=["folded"]
 ranked = bilinear.confidence.sort_values(kind="stable").index
@@ -370,8 +375,8 @@ show_figure(study, fig2, "alpha_fig2", f"{SETUP.describe()} α=2.", photo=True)
 
 # %% [markdown]
 # The same sum answers two more questions: what speaks *against* a class, and why this class *rather
-# than* the runner-up. Here they are for the least confident decision, with contours of γ. In the
-# second, a photo of a third class can count too, if it lowers the rival more than the winner.
+# than* the runner-up. Here they are for the least confident decision, with contours of γ. On the
+# right, the score is the winner's lead over the runner-up, which is nearly zero.
 
 # %% tags=["photos"]
 doubtful = test_set[bilinear.confidence.idxmin()][0]
@@ -414,13 +419,18 @@ variety = {
 show_table(study, pd.DataFrame(variety).rename_axis("ranking"), "alpha_influence_rankings")
 
 # %% [markdown]
+# Exact influence just finds the largest β about half of the time. The paper's ranking does so less
+# often, but repeats itself as much. Specific influence varies most with the photo.
+
+# %% [markdown]
 # ## Do the compact forms find the same match?
 #
 # The full matrix $A$ is large, so it is often [compressed by a random
 # sketch](05_alpha_pooling.ipynb), which adds unrelated entries together. The square root can come
-# before or after that. The γ of these compact forms still add up, but may point elsewhere. For each
-# test photo we take the full form's top training image, and ask each compact form for its strongest
-# pair there. We also ask whether it would have ranked that image first.
+# before or after that. The γ of these compact forms still add up, but may point elsewhere, and some
+# get the wrong sign; the last column counts those. For each test photo we take the full form's top
+# training image, and ask each compact form for its strongest pair there. We also ask whether it
+# would have ranked that image first.
 
 
 # %% tags=["folded"]
@@ -513,7 +523,7 @@ assert_close(test_terms @ layer.weight[0], gamma.sum((0, 1)), **close)
 # %% [markdown]
 # A **reason** is a peak of the evidence, with its neighbours. We take the highest, put its
 # neighbourhood aside, and go on while a peak is worth showing. Its **amount** is its evidence, in
-# logits, so it can be weighed against the score. We check that on the middle right decision.
+# logits, so it can be weighed against the score. We check that on the correct decision from Fig. 2.
 
 # %% tags=["photos"]
 shown = explainer.explain(test_set[middle["right"]][0])
@@ -541,11 +551,11 @@ show_figure(
 # region, and project out the mean descriptor $\bar z$, which every photo shares. Call the result
 # $r$. Among the class's photos, those with a large $\langle z_k, r \rangle$ probably hold the
 # region. We run the best six through the backbone again, and rank them by their best location,
-# $\max_i \langle \phi_{ki}, r \rangle$. That location is the crop in the picture.
+# $\max_i \langle \phi_{ki}, r \rangle$. The picture shows that location in the top three.
 #
 # Here is the wrong decision from Fig. 2, explained three ways. First: what speaks for the predicted
-# class? Second: what favours it over the true class, and so misled the model? Third: what favours
-# the true class?
+# class? Second: what favours it over the true class, and so misled the model? Third: what speaks
+# against that, and so for the true class?
 
 # %% tags=["photos"]
 hard_photo, true_class = test_set[middle.get("wrong", middle["right"])]
@@ -560,6 +570,10 @@ show_figure(study, reasons_figure, "reasons_birds", f"{SETUP.describe()} α=2.",
 # [The faithfulness notebook](12_faithfulness.ipynb) tests reasons where the answer is known.
 #
 # ## What held
+#
+# A score is an exact sum over training images and pairs of regions, and a larger α does concentrate
+# it on fewer pairs. To see what decided, reasons are the more useful view of that sum. Three
+# details matter if you use the paper's view:
 
 # %% tags=["folded"]
 same_pair = {norm: estimate(rows["same strongest pair"]) for norm, rows in compact.groupby("norm")}

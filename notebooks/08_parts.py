@@ -9,7 +9,8 @@
 # %% [markdown]
 # # Which parts of a bird decide?
 #
-# With [α-pooling](05_alpha_pooling.ipynb), a classifier's score is [a sum of
+# [α-pooling](05_alpha_pooling.ipynb) averages products of a feature map's channels, and a larger
+# exponent α favours the strongest features. With it, a classifier's score is [a sum of
 # matches](07_influence.ipynb), each between a place in the test photo and a place in a training
 # photo. Sort the places into head, belly and background, and the matches add up to a 3×3 matrix of
 # parts against parts. Simon et al. read three things from it: a deeper backbone, a larger α and
@@ -19,8 +20,9 @@
 #
 # In short: by the paper's measure, a larger α and a deeper backbone do move much weight to the
 # head, while our fine-tuning does not. But that measure shows what two photos have in common, not
-# what decided: it picks the head even when only the belly tells the classes apart. Measured by the
-# whole score, the head leads at every α, and a larger α does not add to its share.
+# what decided: it picks the head even when only the belly tells the classes apart. If we split the
+# class's logit itself, the head has about 60% at every α, and it is the background's share that
+# falls.
 #
 # With the stored results this notebook takes about a minute, and its first figure needs the data
 # set. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
@@ -86,9 +88,10 @@ by_pairs = m @ toy.gamma(toy_image, index=0, target=0).T @ m.T
 by_pairs
 
 # %% [markdown]
-# We need not form the pairs. $\gamma_{ij}$ is the training image's coefficient $\beta$ times an
-# inner product $\langle \phi_i, \tilde\phi_j \rangle$ of two locations' terms in their descriptors,
-# so the sums move inside:
+# We need not form the pairs. An image's pooled vector, its descriptor, is a sum of one term
+# $\phi_i$ for each location. Each training image has a weight $\beta$ in the last layer. And
+# $\gamma_{ij}$ is $\beta$ times the inner product $\langle \phi_i, \tilde\phi_j \rangle$ of two
+# such terms, so the sums move inside:
 #
 # $$C_{pq} = \beta \, \Big\langle \sum_i m_{qi} \phi_i, \;
 # \sum_j \tilde m_{pj} \tilde\phi_j \Big\rangle.$$
@@ -111,7 +114,7 @@ assert_close(by_parts.sum(), toy.explain(toy_image, target=0).influence[0], rtol
 # - Each pixel in the box goes to its nearest visible point, unless that is further off than a
 #   quarter of the box's mean side.
 # - Beak, crown, forehead, eyes, nape and throat make the **head**; belly and breast the **belly**.
-# - All else is the **background**, which so includes the back, wings, legs and tail.
+# - All else is the **background**, which therefore includes the back, wings, legs and tail.
 
 # %%
 PARTS = ["head", "belly", "background"]
@@ -146,7 +149,7 @@ BIRDS = study.pick(
 
 # %% tags=["photos", "folded"]
 shown_birds = BIRDS.load().test
-TINTS = torch.tensor([style.RED, style.YELLOW])
+TINTS = torch.tensor([style.PURPLE, style.SKY])  # colours that few birds have
 
 masks_figure, frames = style.subplots(2, 5, size=(11, 5.1))
 for axes, place in zip(frames.flat, np.linspace(0, len(shown_birds) - 1, 10), strict=True):
@@ -168,11 +171,12 @@ show_figure(study, masks_figure, "alpha_part_masks", masks_footer, photo=True)
 # Which training photos should we add up? We compare the paper's choice with two others.
 #
 # - **The paper's measure** takes the ten training photos with the most influence on the predicted
-#   class. It adds up their raw similarities to the test photo, which is how we read its text:
-#   without β, and before the descriptors are normalised.
+#   class. It adds up their similarities to the test photo. As we read the paper, it leaves out β
+#   and the descriptors' normalisation.
 # - **Ten photos, exactly** takes the same ten, but adds up their γ.
 # - **The whole score** adds up the γ of *all* training photos, also those that speak against the
-#   class. This matrix sums to the logit, less its bias.
+#   class. This matrix sums to the logit, less its bias. Some entries are negative, so others can
+#   exceed 100%.
 #
 # We divide each matrix by its total, and average over the test photos. For reference we also note
 # each entry's share of the **area**, which is what it would get if all locations counted alike.
@@ -232,7 +236,7 @@ class Run:
 
 
 def network(run: Run, classes: int = 2) -> AlphaNet:
-    """The paper's head, on a frozen backbone."""
+    """The paper's classifier, on a frozen backbone."""
     stage = TRUNK if run.trunk_only else None
     return AlphaNet(
         FrozenBackbone(run.backbone, stage, mixed=True),
@@ -337,8 +341,8 @@ on_belly = {
     for kind in MEASURES
 }
 say(
-    "With the bars on the belly, the head and the belly get {} and {} by the paper's measure, and "
-    "{} and {} of the whole score.".format(*on_belly["Eq. 5"], *on_belly["score"])
+    "The paper's measure gives {} to the head, and only {} to the belly. The whole score gives "
+    "{} to the head, and {} to the belly.".format(*on_belly["Eq. 5"], *on_belly["score"])
 )
 
 # %% [markdown]
@@ -349,11 +353,12 @@ say(
 # share. So in the figures below, read the left panel as similarity, and the right as what decided.
 
 # %% [markdown]
-# ## Fig. 3: two backbones
+# ## Two backbones (the paper's Fig. 3)
 #
-# The paper compares VGG16 with the shallower VGG-M. It gives 25% for head with head in VGG16, and
-# 31% for background with background in VGG-M; elsewhere it says 42% for each. We have no pretrained
-# VGG-M, so our shallow backbone is VGG16 without its last three convolutions.
+# The paper compares VGG16 with the shallower VGG-M. The diamonds are the two numbers in its text on
+# this figure: 25% for head with head in VGG16, and 31% for background with background in VGG-M.
+# Other passages give 42% for each, so take them as rough. We have no pretrained VGG-M, so our
+# shallow backbone is VGG16 without its last three convolutions.
 
 # %%
 SETTING = f"{BIRDS.describe()}, at {BIRDS.size} pixels, sketched to 8,192 entries."
@@ -366,7 +371,7 @@ about = f"{SETTING} α=2. Shallow: {shallow}. Deep: {Run.backbone}."
 compare(backbones, "alpha_fig3", about, {"head": [np.nan, 25], "background": [31, np.nan]})
 
 # %% [markdown]
-# ## Fig. 8: a larger α
+# ## A larger α (its Fig. 8)
 #
 # In the paper, head with head grows from 9% at α=1 to 42% at α=2.
 
@@ -375,7 +380,7 @@ alphas = measured("birds", {f"α={alpha:g}": Run(alpha=alpha) for alpha in (1.0,
 compare(alphas, "alpha_fig8", f"{SETTING} Frozen {Run.backbone}.", {"head": [9, np.nan, 42]})
 
 # %% [markdown]
-# ## Fig. 9: fine-tuning
+# ## Fine-tuning (its Fig. 9)
 #
 # We fine-tune VGG16's last three convolutions with α fixed at 2, by the recipe of [the fine-tuning
 # notebook](10_fine_tuning.ipynb), and then fit the last layer again. The paper fine-tunes the whole
@@ -403,7 +408,7 @@ say(
 # %% [markdown]
 # ## All in one table
 #
-# These are the two entries by all three measures, in percent, with 95% intervals over the test
+# Here are the plotted entries by all three measures, in percent, with 95% intervals over the test
 # photos. [A CSV file](../figures/alpha_parts_matrices.csv) has the whole matrices.
 
 
@@ -449,8 +454,9 @@ show_paper_runs(study, "birds", paper_summary)
 #
 # By its own measure, the paper is right about α and about depth: both move the matches from the
 # background to the head. But the synthetic birds show that this measure does not say what decided.
-# In the whole score, the head matters most already at α=1. Fine-tuning only the last block changed
-# little, which does not refute what the paper found for the whole network.
+# In the whole score, neither α nor depth clearly raises the head's share; both lower the
+# background's. Fine-tuning only the last block changed little, which does not refute what the paper
+# found for the whole network.
 
 # %% [markdown]
 # ## To try

@@ -400,7 +400,7 @@ show_paper_runs(study, "main", summary)
 # ## What a larger α looks at
 #
 # A score can be [split into matches](07_influence.ipynb) between regions of the test photo and of
-# the training photos. The next figure shows the five strongest for one scene, at α=1 and at α=3,
+# the training photos. The next figure shows the five strongest for one aircraft, at α=1 and at α=3,
 # like the paper's Fig. 7. So as not to pick the prettiest, we take the middle one, in file order,
 # of the test photos that both models get right.
 
@@ -429,13 +429,13 @@ TITLE = {"weight": "bold", "fontsize": 12, "parse_math": False}
 
 # %% tags=["photos", "folded"]
 fig7, halves = style.subfigures(1, 2, size=(12.6, 7.8))
-scene, _ = middle_photo("scenes", [1.0, 3.0])
+photo, _ = middle_photo(OTHERS[-1], [1.0, 3.0])
 for panel, alpha in zip(halves, (1.0, 3.0), strict=True):
-    e = explainer_for("scenes", alpha).explain(scene)
+    e = explainer_for(OTHERS[-1], alpha).explain(photo)
     e.plot_matches(figure=panel)
     panel.suptitle(f"α={alpha:g}: {e.title}", **TITLE)
-scene_footer = f"{TASKS['scenes'].describe()}. {MODEL}"
-show_figure(study, fig7, "alpha_fig7_other_sets", scene_footer, photo=True)
+about = f"{TASKS[OTHERS[-1]].describe()}. {MODEL}"
+show_figure(study, fig7, "alpha_fig7_other_sets", about, photo=True)
 
 # %% [markdown]
 # Here are an action and an aircraft at α=2, chosen in the same way, like the paper's Fig. 2.

@@ -19,10 +19,12 @@
 # In short: learning α gains nothing in runs as short as ours. It starts at 2 and hardly moves, so
 # it ends level with bilinear pooling. Fine-tuning itself clearly helps on aircraft, but little on
 # our birds. On Stanford 40, a frozen VGG16 falls well short of the paper's figure, and a frozen
-# ResNet-50 comes close.
+# ResNet-50 about two points short.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. [How to read these
-# notebooks](../docs/notebooks.md) explains the set-up cells.
+# notebooks](../docs/notebooks.md) explains the set-up cells. Some sweeps below report that their
+# stored runs come from older code; [the manual](../docs/reproducing.md#stored-runs) says how that
+# differed.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -66,9 +68,9 @@ study = Study("10_fine_tuning", profile, device, retrain, executor, threads, **k
 # %% [markdown]
 # ## What it means to learn α
 #
-# α-pooling averages $y_a^{\alpha - 1} \, y_b$ over a map's locations, for each pair of channels $a$
-# and $b$. That is differentiable in α, so α is a parameter like any other. At α=2 the pool is
-# exactly the mean outer product:
+# Write $y_a$ for channel $a$'s value at a location. α-pooling averages $y_a^{\alpha - 1} \, y_b$
+# over the map, for each pair of channels $a$ and $b$. That is differentiable in α, so α is a
+# parameter like any other. At α=2 the pool is exactly the mean outer product:
 
 # %%
 feature_map = torch.tensor([[[4.0, 1.0, 1.0], [0.5, 2.0, 1.0]]])  # (batch, channels, locations)
@@ -155,7 +157,7 @@ def network(run: Run, classes: int = 2, keep: bool = True) -> AlphaNet:
 #
 # We depart from that script in these details:
 #
-# - A photo is its central square, or squeezed into one if it shows an aircraft.
+# - A photo is cropped to its central square, or squeezed into one if it shows an aircraft.
 # - The first step takes 20 epochs, over a fixed number of crops of each photo.
 # - A crop is a random square of at least half the area, enlarged, and mirrored or not.
 # - The weights are torchvision's, not Caffe's, and run in bfloat16 where the processor has it.
@@ -163,7 +165,8 @@ def network(run: Run, classes: int = 2, keep: bool = True) -> AlphaNet:
 # To run on a CPU, we also make three larger cuts. We take 20 classes of each set. We train for 10
 # epochs on birds and 5 on aircraft, where the script takes 50. And **only the last block learns**,
 # which is VGG16's last three convolutions. The maps that enter that block are then computed once,
-# and each random crop is cut from them: three quarters of each side, never mirrored.
+# so we crop those maps and not the photos. Such a crop takes three quarters of each side, and is
+# never mirrored.
 
 # %%
 EPOCHS = {"birds": 10, "aircraft": 5}
@@ -246,8 +249,8 @@ main = sweep(study, "main", runs, network, fit)
 
 # %% [markdown]
 # Before we compare heads, we rule out two silent failures. The backbone might get no gradient, and
-# move by weight decay alone. And a saved network might lack some state, such as the sketch's random
-# hashes.
+# move by weight decay alone. And a saved network might lack some state, such as the random numbers
+# of its sketch.
 
 # %% tags=["folded"]
 tuned = main[(main.epoch > 0) & main.marks.notna()]
@@ -296,7 +299,7 @@ def table_1(results: pd.DataFrame) -> pd.DataFrame:
             rows[name, method] = {
                 "last layer only": f"{crossed(scores(results, name, method, epoch=0))}",
                 "fine-tuned": f"{crossed(scores(results, name, method))}",
-                "α-pooling's lead over this head": f"{lead(results, name, method):+}"
+                "α-pooling minus this head": f"{lead(results, name, method):+}"
                 * (method != HEADS[-1]),
                 "paper, whole set": PAPER[name].get(method, ""),
             }
@@ -307,7 +310,7 @@ SETS = " ".join(f"{name.capitalize()}: {task.describe()}." for name, task in TAS
 SIDES = " and ".join(f"{TASKS['birds'].size * scale:.0f}" for scale in Run.scales)
 FOOTER = f"{SETS} {Run.backbone} at {SIDES} pixels."
 LENGTHS = " and ".join(f"{recipe_for(name).epochs} on {name}" for name in TASKS)
-say(f"{FOOTER} Epochs of the second step: {LENGTHS}. Seeds: {count} on birds, one elsewhere.")
+say(f"{FOOTER} Epochs of the second step: {LENGTHS}. Seeds on birds: {count}.")
 show_table(study, table_1(main), "alpha_table1")
 
 # %% [markdown]
@@ -369,8 +372,8 @@ show_table(study, final_alphas.add_prefix("from ").rename_axis(index="final α",
 # ### With the backbone frozen
 #
 # We take the same backbone, sizes and head, but fit only the last layer. We solve for it exactly,
-# without random crops and with the authors' weight decay, so nothing is tuned. α is 1.5, which the
-# paper finds best for this set. Fine-tuning should only add to the result.
+# without random crops and with the authors' weight decay, so there is no setting to choose. α is
+# 1.5, which the paper finds best for this set. Fine-tuning should only add to the result.
 #
 # The same run tests how to combine the two sizes. The paper pools their locations together, so that
 # [a feature can match across sizes](06_salient_matching.ipynb). But the small size then has only a
@@ -421,8 +424,7 @@ bound = sweep(study, "first_step", [Run("actions", ACTIONS, start=1.5)], network
 bound_table = {
     method: {
         "accuracy (%)": f"{crossed(scores(bound, 'actions', method))}",
-        "α-pooling's lead over this head": f"{lead(bound, 'actions', method):+}"
-        * (method != HEADS[-1]),
+        "α-pooling minus this head": f"{lead(bound, 'actions', method):+}" * (method != HEADS[-1]),
     }
     for method in [*HEADS, *POOLINGS]
 }
@@ -437,10 +439,11 @@ show_table(study, pd.DataFrame(bound_table).T.rename_axis("head"), "alpha_action
 # ### With a newer backbone
 #
 # The rest of the way to 86.0% could come from fine-tuning, or from better features. To try the
-# second, we freeze a ResNet-50, at 224 pixels alone. We chose it, and α, on training photos: for
-# each α we fit on a quarter of them, and score on the rest. Each head is then fitted on all of
-# them, with a cross-validated weight penalty. Here the square root comes before the sketch, and the
-# mean has no root. [Another notebook](18_which_pooling.ipynb) goes on to newer backbones still.
+# second, we freeze a ResNet-50, at 224 pixels alone. We chose that backbone on training photos, and
+# choose α on them too: for each α we fit on a quarter, and score on the rest. Each head is then
+# fitted on the whole training set, with a cross-validated weight penalty. Here the square root
+# comes before the sketch, and the mean has no root. [Another notebook](18_which_pooling.ipynb) goes
+# on to newer backbones still.
 
 # %%
 WHOLE = study.pick(
@@ -508,7 +511,8 @@ for axes, (title, (results, methods)) in zip(panels, ON_ACTIONS.items(), strict=
         axes.axhline(
             figure, color=style.INK, linestyle=dashes, label=f"the paper's {place}, fine-tuned"
         )
-    axes.set(xlabel="head", title=f"Frozen {title} pixels")
+    used = results.iloc[-1].get("alpha", results.start.iloc[-1])
+    axes.set(title=f"Frozen {title} pixels; α={used:g}")
     axes.margins(x=0.3, y=0.1)
 panels[0].set_ylabel("test accuracy (%)")
 panels[1].legend(loc="lower right")
@@ -516,7 +520,9 @@ tested = f"95% intervals over all {len(chosen.marks):,} test photos."
 show_figure(study, whole_figure, "alpha_actions_whole", f"{WHOLE.describe()}. {tested}")
 
 # %% [markdown]
-# A better backbone gains more than any head does, and leaves the heads little to tell apart.
+# The better backbone gains more than any head does. With it, the three heads lie within a point of
+# one another. α-pooling is slightly ahead of bilinear pooling there, at an α that is the largest we
+# tried.
 
 # %% tags=["folded"]
 show_paper_runs(study, "main", table_1)
@@ -538,7 +544,8 @@ show_paper_runs(study, "main", table_1)
 # %% [markdown]
 # ## Appendix: the paper's claims, one by one
 #
-# The rows on Stanford 40 set our frozen networks beside the paper's fine-tuned one.
+# The rows on Stanford 40 set our frozen networks beside the paper's fine-tuned one: the figures in
+# its table and in its text, and the best before it. *Without the method* means with α fixed at 2.
 
 # %% tags=["folded"]
 claims, LEAD = Claims(study), "α-pooling's lead, in points"
@@ -586,7 +593,7 @@ says = "α is learned, wherever it starts (fine-tuning)"
 left = Estimate(100 * abs(ends.loc["birds", 2.0] - ends.loc["birds", 1.5]) / 0.5, 0, 1, 0)
 what = "how much of the gap between starts at 1.5 and 2 is left on birds, in %"
 claims.add("Alpha, section 6", says, what, left, *where, bound=50)
-says, what = "On birds and aircraft it ends near 2", "its distance from 2"
+says, what = "On birds and aircraft it ends near 2", "its distance from 2, averaged over both sets"
 found = estimate((ends.loc[["birds", "aircraft"], 2.0] - 2).abs())
 claims.add("Alpha, section 5", says, what, found, *where, bound=0.25, control=0)
 claims.untested(

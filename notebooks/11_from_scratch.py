@@ -10,15 +10,16 @@
 # # Can α-pooling replace the fully connected layers?
 #
 # Older networks such as VGG end in two large fully connected layers.
-# [α-pooling](05_alpha_pooling.ipynb) offers a far smaller ending: it averages products of the last
-# map's channels over all locations, with a learned exponent α. Simon et al. train a VGG-M on
-# ImageNet from scratch with either ending. In their Fig. 5, α-pooling learns faster, ends 1.1
-# points higher, and costs little more. We repeat that with a small network on **CIFAR-10 instead of
-# ImageNet**, and add bilinear pooling, which is α fixed at 2.
+# [α-pooling](05_alpha_pooling.ipynb) offers a far smaller *head*. For each pair of channels $a$ and
+# $b$, it averages $y_a^{\alpha - 1} y_b$ over the last map, and it learns α. Simon et al. train a
+# VGG-M on ImageNet from scratch with either head. In their Fig. 5, α-pooling learns faster, ends
+# 1.1 points higher, and takes little more time. We repeat that with a small network on **CIFAR-10
+# instead of ImageNet**, and also train bilinear pooling, which is α fixed at 2. For that, the paper
+# quotes Lin and Maji's result.
 #
 # In short: it can replace them, with a fifth of the network's parameters, but it is no more
 # accurate here. All three networks end level if we clip the gradient. Without clipping, both
-# pooling networks are unstable in our recipe. We ran one seed, so we cannot tell which learns
+# pooling networks train badly in our recipe. We ran one seed, so we cannot tell which learns
 # faster.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. [How to read these
@@ -184,8 +185,8 @@ def loss_of(net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
 # torchrun --nproc-per-node 8 -m orderless.lab.script notebooks/11_from_scratch.py profile=paper
 # ```
 #
-# If the processes disagreed on the sketch's random hashes or on α, they would average the gradients
-# of different networks. So each evaluation records both, from every process.
+# If the processes disagreed on the sketch's random numbers, its hashes, or on α, they would average
+# the gradients of different networks. So each evaluation records both, from every process.
 
 
 # %%
@@ -276,8 +277,7 @@ step_ms = timings.groupby("method").ms.median()
 # %% [markdown]
 # ## Fig. 5
 #
-# Final accuracies carry the uncertainty of the held-out images, and of the seeds if there are
-# several. Differences are paired, image by image.
+# Each ± is a 95% interval over the held-out images. Differences are paired, image by image.
 
 # %% tags=["folded"]
 PAPER = {"fully connected": 63.1, "bilinear": 63.4, "α-pooling": 64.2}
@@ -311,7 +311,7 @@ cost = {"step (ms)": step_ms.round(1), "parameters": pd.Series(sizes)}
 show_table(study, summary(main).assign(**cost), "alpha_fig5_table")
 
 # %% tags=["folded"]
-fig5, (curves, ends, alphas) = style.subplots(1, 3, size=(12, 4.1), width_ratios=[3, 2, 2])
+fig5, (curves, ends) = style.subplots(1, 2, size=(10, 4.3), width_ratios=[3, 2])
 style.curves(curves, main[main.epoch <= 20], "epoch", "accuracy", marker=".")
 curves.set(xlabel="epoch", ylabel="held-out accuracy (%)", title="Accuracy over training")
 curves.legend()
@@ -319,28 +319,25 @@ for method in METHODS[1:]:
     point, colour = lead(main, method), style.colour(method)
     ends.errorbar(method, point.mean, point.margin, fmt="o", color=colour)
     ends.plot(method, PAPER[method] - PAPER["fully connected"], color=colour, **style.PAPER_MARK)
-ends.plot([], [], color=style.GREY, label="the paper, on ImageNet", **style.PAPER_MARK)
 ends.axhline(0, color=style.INK)
 ends.margins(x=0.5, y=0.25)
 ends.set(xlabel="head", ylabel="minus fully connected (points)", title="Final lead")
-ends.legend(loc="upper left")
-learning = pooled[pooled.method == "α-pooling"]
-start = learning[learning.epoch == 1].assign(epoch=0, alpha=network(Run()).pool.initial_alpha)
-style.curves(alphas, pd.concat([start, learning]), "epoch", "alpha", marker=".")
-alphas.set(xlabel="epoch", ylabel="α", title="The learned α, from 1.5")
-for axes in (curves, alphas):
-    axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
+curves.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
 stand_in = "A scaled-down VGG-M in place of the paper's on ImageNet" if Run.side == 32 else "VGG-M"
 data = {**cifar.DESCRIPTIONS, "imagenet": "ImageNet (ILSVRC 2012)"}[Run.data]
-spread = f"Seeds: {count}. The dots in the middle are ours, with 95% intervals."
+spread = (
+    f"Seeds: {count}. On the right, dots are ours, with 95% intervals, and diamonds the paper's."
+)
 show_figure(study, fig5, "alpha_fig5", f"{data}, {Run.side} pixels. {stand_in}. {spread}")
+learned = pooled[pooled.method == "α-pooling"].alpha.iloc[-1]
+say(f"α starts at {network(Run()).pool.initial_alpha:g}, and ends at {learned:.2f}.")
 
 # %% [markdown]
 # ## Without clipping
 #
-# We now drop the clipping, and change nothing else. Our momentum of 0.9 makes the steps larger than
-# the paper's may have been, so this does not show that its own recipe is unstable. For comparison,
-# guessing among ten classes has a loss of 2.3.
+# We now drop the clipping, and change nothing else. Guessing among ten classes has a loss of 2.3,
+# and both pooling heads start above that. The paper states no momentum, and ours of 0.9 makes the
+# steps larger, so its own recipe may well be stable.
 
 # %%
 unclipped = sweep(study, "unclipped", [Run(method, clip=None) for method in METHODS], network, fit)
@@ -390,7 +387,7 @@ early = [scores(main[main.epoch <= EARLY], method).mean(1) for method in METHODS
 found, what = estimate(early[-1] - early[0]), f"its lead after epoch {EARLY}"
 claims.add("Alpha Fig. 5", "It learns faster than the fully connected head", what, found, *FIG_5)
 says, where = (
-    "It beats the fully connected head (our runs without clipping)",
+    "It beats the fully connected head, tested without our clipping",
     clipped._replace(scale=scale),
 )
 found, test = lead(unclipped, "α-pooling"), {"claimed": PAPER["α-pooling"] - PAPER[METHODS[0]]}

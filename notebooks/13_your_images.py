@@ -9,20 +9,20 @@
 # %% [markdown]
 # # What does a classifier see in these photos?
 #
-# Give orderless a folder with a subfolder for each class. It trains a classifier on a pretrained
-# network, and tests it on photos that it holds out. Then it writes one page on what is wrong with
-# the photos: duplicates, wrong labels, and *shortcuts* such as a watermark that gives a class away.
-# A terminal is enough:
+# Give the `orderless` package a folder with a subfolder for each class. It trains a classifier on a
+# pretrained network, and tests it on photos that it holds out. Then it writes one page on what is
+# wrong with the photos: duplicates, wrong labels, and *shortcuts* such as a watermark that gives a
+# class away. A terminal is enough:
 #
 # ```sh
 # python -m orderless report ~/photos ~/photos-explained
 # ```
 #
 # This notebook does the same from Python, on an example that takes a few minutes. **To use your own
-# photos, open [this copy](../yours/13_your_images.ipynb)** and set `folder`. The command `make
-# lab`, which starts JupyterLab, makes that copy in a folder that git ignores, so your photos cannot
-# end up in a commit. They are only read. [The manual](../docs/your-images.md) explains the layouts,
-# the formats and each parameter.
+# photos,** start JupyterLab with `make lab`. That makes [a copy of this
+# notebook](../yours/13_your_images.ipynb) where git ignores it, so your photos cannot end up in a
+# commit. Set `folder` there. Nothing in that folder is changed. [The
+# manual](../docs/your-images.md) explains the layouts, the formats and each parameter.
 
 # %% tags=["parameters"]
 folder = None  # <class>/… or train/<class>/… and test/<class>/…; None: the example
@@ -32,7 +32,7 @@ unlabelled = None  # a folder of photos to label
 ignore = None  # a shortcut for the classifier to ignore; the report gives the value to paste
 backbone = None  # any timm model; None: convnext_tiny.fb_in22k
 size = None  # photos keep their proportions, and get about size² pixels; None: 224
-epochs = 0  # of fine-tuning the backbone, on mirrored crops; 0 leaves it frozen
+epochs = 0  # how long to fine-tune the backbone; 0 leaves it frozen
 profile = "standard"  # "quick", "standard" or "paper"
 device = None  # "cpu" or "cuda"; None: CUDA if present
 retrain = False  # has no effect: this notebook stores no runs, and always trains
@@ -71,9 +71,10 @@ BACKBONE, SIZE = {
 # %% [markdown]
 # ## An example with faults
 #
-# We take four classes of 15 Scenes (Lazebnik, Schmid and Ponce), and spoil them as real collections
-# get spoilt. Most bedrooms come from an agency that signs its photos, one photo is saved twice, and
-# one is filed wrongly. The `quick` profile has coloured noise in place of the photos.
+# We take four classes of the data set *15 Scenes* (Lazebnik, Schmid and Ponce), and spoil them as
+# real collections get spoilt. Most bedrooms come from an agency that signs its photos, one photo is
+# saved twice, and one is filed wrongly. The `quick` profile has coloured noise in place of the
+# photos.
 
 # %% tags=["folded"]
 CLASSES = ["Bedroom", "Kitchen", "LivingRoom", "Office"]
@@ -140,14 +141,16 @@ print(found)
 print("The report is in", "build/your_images/" if output is None else results)
 
 # %% [markdown]
-# For each finding, the page has a picture, the files, and what to do. It also found something that
-# we had not planted: many of the office photos come with a white band along one edge.
+# For each finding, the page has a picture, the files, and what to do. A *mark* is any recurring
+# overlay or border. The bedrooms' is our signature. The offices' is a white band along one edge,
+# which came with the data set. The doubtful labels are suspects to check by eye, since some rooms
+# are hard to tell apart.
 #
-# The findings on marks and backgrounds come from a list of *cues*, the things by which the
-# classifier recognises each class. [The shortcuts notebook](17_shortcuts.ipynb) shows how they are
-# found. Here are the first four, with the suspected shortcuts in red. These counts are of the
-# training photos alone, so they are lower than those above. Look before you act: cabinets are a
-# fair way to know a kitchen.
+# The findings on marks and backgrounds come from a list of *cues*, the things that recur in a
+# class's photos. [The shortcuts notebook](17_shortcuts.ipynb) shows how they are found. Here are
+# the first four, with the suspected shortcuts in red. These counts are of the training photos
+# alone, so they are lower than those above. Look before you act. The kitchens' "background" is
+# flagged because it is so much rarer in other rooms, but it shows cabinets, which are a fair clue.
 
 # %%
 found.cues.plot(4)

@@ -76,7 +76,8 @@ def show_claims(rows: list[list[str]], name: str) -> None:
 #
 # Unless a row says otherwise, a number is the change in test error from max pooling, in percentage
 # points, so **a negative one is a gain**. Ours have 95% intervals. A bold finding is a test with
-# the paper's own data and network; the others cannot refute the paper.
+# the paper's own data and network; the others cannot refute the paper. [The rule](#The-rule) for
+# the findings follows the tables.
 
 # %% tags=["folded"]
 MNIST = "We chose the learning rate, to match the paper's baseline"
@@ -90,11 +91,12 @@ sorted_rows = [
         "Sorted pooling helps one-shot learning",
         "5-way 1-shot: sorted beats the 2×2 max",
         OMNIGLOT,
-        "The paper's baseline has a smaller window. With equal windows we measure "
+        "Its baseline pools 2×2 cells, and sorted pooling 3×3. "
+        "With 3×3 for both we measure "
         f"{ours('5-way 1-shot: sorted beats max of the same window')}.",
     ),
     row(
-        "It helps among 20 classes, with equal windows",
+        "It helps among 20 classes, against a 3×3 max pool",
         "20-way 1-shot: sorted beats max of the same window",
         "The paper tests five classes only",
     ),
@@ -109,8 +111,8 @@ sorted_rows = [
         "Sorted pooling ends ahead on MNIST",
         SORTED_10,
         MNIST,
-        f"A higher learning rate for the pool's weights gives {ours(FAST_10)}. The other network "
-        f"that we tried gives {ours(SORTED_10 + PUBLIC)}.",
+        f"A higher learning rate for the pool's weights gives {ours(FAST_10)}. The network of the "
+        f"public code gives {ours(SORTED_10 + PUBLIC)}.",
     ),
     row(
         "The fourth largest value learns MNIST faster", "MNIST: k=4 beats max after epoch 1", MNIST
@@ -122,7 +124,7 @@ sorted_rows = [
         paper="+0.9",
     ),
     row(
-        "The fifth to ninth largest break the network (the worst one's accuracy)",
+        "Pooling the fifth to ninth largest value ruins accuracy (the lowest accuracy)",
         "Beyond k=4, accuracy is under 40%",
         MNIST,
         paper="Under 40%",
@@ -137,7 +139,7 @@ sorted_rows = [
         "Larger values get more weight (the first weight minus the fourth, in points)",
         "The weights fall with rank",
         CIFAR,
-        paper="Clearly apart, which we read as 10",
+        paper="Clearly apart; we take 10 points",
     ),
 ]
 show_claims(sorted_rows, "scorecard_sorted")
@@ -153,7 +155,7 @@ BIRDS, FROZEN = "20 of the 200 bird classes", "Our backbone is frozen"
 AIRCRAFT = "A learned α beats bilinear pooling on aircraft"
 alpha_rows = [
     row(
-        "α=1.5 beats the average on Stanford 40",
+        "With VGG16, α=1.5 beats the average on the Stanford 40 actions",
         "α-pooling beats the average on actions",
         "Photos are cut to squares",
         "But in a run with two image sizes it trails bilinear pooling: "
@@ -196,7 +198,7 @@ alpha_rows = [
         "CIFAR-10 instead of ImageNet, a small network and one seed",
     ),
     row(
-        "Two photos' similarity comes from the birds (their share, minus that by area)",
+        "Two photos' similarity comes from the birds (points above their share of the area)",
         "Matching favours salient regions",
         BIRDS,
     ),
@@ -204,8 +206,8 @@ alpha_rows = [
         "Going from α=1 to 2 raises the share of the birds' heads in that similarity",
         "α=2 in place of 1: more head",
         BIRDS,
-        "But similarity is not what decides: it favours the head even in synthetic birds that "
-        "differ only on the belly. The head's share of the class's score changes by "
+        "That does not show that heads decide the class: the paper's measure fails our control. "
+        "The heads' share of the class's logit changes by "
         f"{ours('α=2 in place of 1: more head, in the score')}.",
     ),
 ]
@@ -226,9 +228,9 @@ some quantity, usually a gain, is above zero or some other bound. We look at our
 | Finding | Our interval | In the CSV file |
 | --- | --- | --- |
 | It holds | Is above the bound, and neither of the next two applies | reproduced |
-| It holds, but is far smaller | Is above the bound, but below {enough} of the claimed gain | \
+| An effect, but far smaller | Is above the bound, but below {enough} of the claimed gain | \
 far smaller than claimed |
-| It holds, but also in the control | Is above the bound, but a control without the method gets \
+| It holds, but also without the method | Is above the bound, but a control gets \
 {enough} of our gain | the baseline shows it too |
 | It does not hold | Is below the bound | not reproduced |
 | We rule out half of the claim | Includes the bound, and stays below {enough} of the claimed \
@@ -250,21 +252,22 @@ calls any other run a *stand-in*, and its claim *not tested*."""
 identities = [claim for claim in committed_claims() if claim.kind == IDENTITY]
 say(
     f"Of the papers' {len(identities)} identities that we check, "
-    f"{sum(claim.verdict == 'reproduced' for claim in identities)} hold. Eq. 4 of Simon et al. "
-    "does so if the last layer sits directly on the pool. The empirical claims fare as "
-    "follows, and [the table of all claims](../figures/scorecard.csv) has each one's numbers. "
+    f"{sum(claim.verdict == 'reproduced' for claim in identities)} hold. One has a condition: "
+    "Simon et al. can split a score into pairs of regions only if the last layer sits directly on "
+    "the pool. The empirical claims fare as follows, and [the table of all "
+    "claims](../figures/scorecard.csv) has each one's numbers. "
     f"Collected with {study.describe()}, from the standard results."
 )
 empirical = [claim for claim in committed_claims() if claim.kind != IDENTITY]
 tally = pd.DataFrame(
     {
         "paper": "Horváth" if claim.item.startswith("Sorted") else "Simon et al.",
-        "set-up": "the paper's" if claim.verdict != UNTESTED else "another",
+        "set-up": "(paper's set-up)" if claim.verdict != UNTESTED else "(ours)",
         "finding": claim.finding.removeprefix("In our set-up ").strip("*.").capitalize(),
     }
     for claim in empirical
 )
-show_table(study, pd.crosstab(tally.finding, [tally.paper, tally["set-up"]]))
+show_table(study, pd.crosstab(tally.finding, tally.paper + " " + tally["set-up"], colnames=[""]))
 
 # %% [markdown]
 # We test few claims of Simon et al. in their own set-up, because of their four data sets we ran
@@ -300,9 +303,10 @@ say(
 # ### At its end
 #
 # There the right pool depends on the backbone. [The comparison](18_which_pooling.ipynb) describes
-# eight, and gives each one's gain in accuracy over the mean, averaged over birds, aircraft, scenes
-# and actions. We picked the best pools on training photos, and measured the gains on test photos.
-# For ResNet-50 that pick did not pay. A *short* pool's output is no longer than the mean's.
+# eight pools, also called heads, and gives each one's gain in accuracy over the mean, averaged over
+# birds, aircraft, scenes and actions. We picked the best pools on training photos, and measured the
+# gains on test photos. For ResNet-50 that pick did not pay. A *short* head gives no more numbers
+# than the mean does.
 
 # %% tags=["folded"]
 advice = pd.read_csv(root() / "figures/which_pooling_advice.csv", index_col=0)
@@ -322,8 +326,8 @@ say(
 # %% [markdown]
 # ### To explain a decision
 #
-# To see what decided, look at the regions that `explain` finds in the test photo, its *reasons*.
-# They find a planted watermark far more often than the method of Simon et al. does. To ask what
-# removing a training image would do, pass `order="removal"`. [The faithfulness
+# To see what decided, look at the regions that `explainer.explain(image)` finds in the test photo,
+# its *reasons*. They find a planted watermark far more often than the method of Simon et al. does.
+# To ask what removing a training image would do, pass it `order="removal"`. [The faithfulness
 # notebook](12_faithfulness.ipynb) tests both, and [the speed notebook](14_speed.ipynb) says what
 # everything costs.

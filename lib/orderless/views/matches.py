@@ -66,10 +66,10 @@ def _summary(decision: Decision) -> str:
 
     gains = float(decision.influence.clamp(min=0).sum())
     losses = float(decision.influence.clamp(max=0).sum())
-    sides = f"{gains:.1f} for − {abs(losses):.1f} against"
+    sides = f"{gains:.1f} (for) − {abs(losses):.1f} (against)"
     if question.region is None:
         sign = "−" if decision.bias < 0 else "+"
-        lines.append(f"score {decision.score:.1f} = {sides} {sign} {abs(decision.bias):.1f} bias")
+        lines.append(f"score {decision.score:.1f} = {sides} {sign} {abs(decision.bias):.1f} (bias)")
     else:
         added = f"the dashed region adds {gains + losses:.2f}"
         lines.append(f"{added} = {sides} to a score of {decision.score:.1f}")
@@ -79,7 +79,7 @@ def _summary(decision: Decision) -> str:
     side = wording.side(question)
     if losses if question.against else gains:
         order = ORDER_NAMES[question.order]
-        lines.append(f"Clockwise by {order}. Shares are of all the evidence {side}.")
+        lines.append(f"Clockwise by {order}. Percentages are shares of the total ({side}).")
     else:
         lines.append(f"No evidence {side} it.")
     if caution := wording.note(decision):

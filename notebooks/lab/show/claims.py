@@ -18,11 +18,15 @@ UNTESTED, NO_VERDICT = "not tested", "none: quick is not a result"
 STAND_IN = {"reproduced": "agrees", "not reproduced": "disagrees"}
 FINDINGS = {
     "reproduced": "it holds",
-    "far smaller than claimed": "it holds, but the effect is far smaller than claimed",
-    "the baseline shows it too": "it holds, but also in the control",
+    "far smaller than claimed": "we find an effect, but one far smaller than claimed",
+    "the baseline shows it too": "it holds, but also without the method",
     "not reproduced": "we rule out even half of the claimed effect",
     "inconclusive": "we cannot tell",
 }
+STAND_IN_NOTE = (
+    '"In our set-up" marks other data, another network or too few runs, which say little of the '
+    "paper's own result."
+)
 IDENTITY, EXPERIMENT, NOT_RUN = "identity", "experiment", "not run"
 DECIMALS = 4
 
@@ -101,7 +105,7 @@ class Claim(NamedTuple):
         value = f"{self.found:.2f}" if self.margin else f"{self.mean:g}"
         if math.isnan(self.control):
             return value
-        return f"{value}, and {self.control:.2f} in the control"
+        return f"{value}, and {self.control:.2f} without the method"
 
     @property
     def scale(self) -> str:
@@ -202,20 +206,18 @@ class Claims:
         if equations := [claim for claim in self.rows if claim.kind == IDENTITY]:
             gap = max(claim.mean for claim in equations)
             listed = "".join(f"\n- {_place(claim)}: {claim.says}." for claim in equations)
-            say(f"On small inputs, these hold to a relative error of {gap:.0e}:\n{listed}")
+            say(f"The equations behind these hold, to a relative error of {gap:.0e}:\n{listed}")
         headings = ["Claim", "Quantity", "If it holds", "We measured", "Our set-up", "Finding"]
         lines = [headings, ["---"] * len(headings)]
         for claim in self.rows:
             if claim.kind != IDENTITY:
-                title = f"{claim.says} ({_place(claim)})"
+                title = f"{_place(claim)}: {claim.says}"
                 numbers = [claim.quantity, claim.expected, claim.measured]
                 lines.append([title, *numbers, claim.scale, claim.finding])
-        say(
-            f"{markdown_table(lines)}\n\nA finding is bold only if we used the paper's own data "
-            "and network, and enough runs. Any other is a hint, and cannot refute the paper. [The "
-            "scorecard](15_scorecard.ipynb) says how a measurement becomes a finding. Run with "
-            f"{self.study.describe()}."
-        )
+        notes = ["[The scorecard](15_scorecard.ipynb) says how a measurement becomes a finding."]
+        if any(claim.stand_in for claim in self.rows):
+            notes.append(STAND_IN_NOTE)
+        say(f"{markdown_table(lines)}\n\n{' '.join(notes)} Run with {self.study.describe()}.")
 
     def _record(self, claim: Claim) -> None:
         if self.study.profile == "quick":
@@ -241,7 +243,8 @@ def markdown_table(lines: list[list[str]]) -> str:
 
 def _place(claim: Claim) -> str:
     """Where in its paper, without the word that names the paper."""
-    return claim.item.split(" ", 1)[-1]
+    _, _, place = claim.item.partition(" ")
+    return place[:1].upper() + place[1:]
 
 
 def _rounded(value: Any) -> float:
