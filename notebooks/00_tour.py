@@ -187,10 +187,11 @@ about = f"{folders.credit}. A ResNet-18 with a trained last layer. The most wolf
 show_figure(study, own_figure, "tour_own_model", about, photo=True)
 
 # %% [markdown]
-# It is a close call: the dog itself speaks for husky, and the snow around it for wolf. The
-# caption's last sentence splits the score by training photo. A little is left over, because this
-# layer still has some of its random start in it. [The notebook on your own
-# model](16_your_model.ipynb) shows how this works for other networks.
+# The model gets this one wrong. The dog's head and back speak for husky, but the snow all around it
+# speaks for wolf. The caption's last sentence splits the score by training photo. Some is left
+# over, because weights that Adam trained from a random start are only roughly a sum of training
+# vectors. [The notebook on your own model](16_your_model.ipynb) shows how this works for other
+# networks.
 #
 # ## To try
 #

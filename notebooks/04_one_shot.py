@@ -453,10 +453,10 @@ show_paper_runs(study, "main controls", accuracies)
 # %% [markdown]
 # ## What held
 #
-# In the single runs, mixing more values or taking a lower one alone only does worse. Horváth's
-# network does beat the 2×2 max among 20 classes, but the whole gain comes from the larger window.
-# Against a max pool of the same size, any gain from mixing four values is at most about a tenth of
-# a point. None of our networks reaches 98.9%.
+# In the single runs, mixing two values is level with the max or slightly better. Mixing nine, or
+# taking a lower value alone, is worse. Horváth's network does beat the 2×2 max among 20 classes,
+# but the whole gain comes from the larger window. Against a max pool of the same size, any gain
+# from mixing four values is at most about a tenth of a point. None of our networks reaches 98.9%.
 
 # %% [markdown]
 # ## To try

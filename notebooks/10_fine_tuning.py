@@ -322,20 +322,21 @@ show_table(study, table_1(main), "alpha_table1")
 #
 # The paper says that α adapts to the task, and ends near 2 on birds and aircraft. But its script
 # also *starts* at 2. If the task decides, runs from other starts should close in on the same value.
-# So on birds we also start at 1 and at 1.5.
+# We have run only the start at 2; `STARTS` takes others.
 
 # %%
-STARTS = study.pick(quick=[1.5], standard=[1.0, 1.5], paper=[1.0, 1.5, 2.5, 3.0])
+STARTS = study.pick(quick=[1.5], standard=[], paper=[1.0, 1.5, 2.5, 3.0])
 restarted = study.pick(quick=["birds"], standard=["birds"], paper=list(TASKS))
 other_starts = [
     Run(name, TASKS[name], start=start, recipe=recipe_for(name))
     for name in restarted
     for start in STARTS
 ]
-restarts = sweep(study, "starts", other_starts, network, fit)
+paths = main[main.method == "α-pooling"]
+if other_starts:
+    paths = pd.concat([paths, sweep(study, "starts", other_starts, network, fit)])
 
 # %% tags=["folded"]
-paths = pd.concat([main[main.method == "α-pooling"], restarts])
 alpha_figure, panels = style.subplots(1, len(TASKS), size=(11, 3.9), sharey=True)
 for axes, name in zip(panels, TASKS, strict=True):
     for _, rows in paths[paths.name == name].groupby(["start", "seed"]):
@@ -345,7 +346,9 @@ for axes, name in zip(panels, TASKS, strict=True):
     axes.locator_params(axis="x", integer=True)
 panels[0].set_ylabel("α")
 panels[0].legend()
-show_figure(study, alpha_figure, "alpha_fine_tuning_alpha", f"{FOOTER} A line for each run.")
+show_figure(
+    study, alpha_figure, "alpha_fine_tuning_alpha", f"{FOOTER} The solid lines are the learned α."
+)
 
 # %% tags=["folded"]
 ends = (
@@ -359,9 +362,9 @@ final_alphas = ends.round(2).astype(object).fillna("")
 show_table(study, final_alphas.add_prefix("from ").rename_axis(index="final α", columns=None))
 
 # %% [markdown]
-# α rises on both sets, but so slowly that the head is still bilinear in all but name. Ending near 2
-# therefore shows where it started, not what the task wants. To find a good α, [validate
-# it](09_granularity.ipynb).
+# Mind the scale. α is still rising on both sets, but so slowly that the head is still bilinear in
+# all but name. Ending near 2 therefore shows where it started, not what the task wants. To find a
+# good α, [validate it](09_granularity.ipynb).
 #
 # ## All of Stanford 40
 #
@@ -530,10 +533,10 @@ show_paper_runs(study, "main", table_1)
 # %% [markdown]
 # ## What held
 #
-# α does end near 2, as the paper reports, but only because it starts there. We see no gain from
-# learning it. Our runs are much shorter than the paper's and tune less of the network, so they do
-# not refute its result. They do suggest choosing α by validation, and choosing the backbone with
-# more care than the head.
+# α does end near 2, as the paper reports. But it starts there and moves very little, so that tells
+# us nothing about the task. We see no gain from learning it. Our runs are much shorter than the
+# paper's and tune less of the network, so they do not refute its result. They do suggest choosing α
+# by validation, and choosing the backbone with more care than the head.
 
 # %% [markdown]
 # ## To try
@@ -590,9 +593,12 @@ for title, (results, methods) in ON_ACTIONS.items():
 
 where = "lower", tuned_on("birds"), "alpha_fine_tuning_alpha.png"
 says = "α is learned, wherever it starts (fine-tuning)"
-left = Estimate(100 * abs(ends.loc["birds", 2.0] - ends.loc["birds", 1.5]) / 0.5, 0, 1, 0)
-what = "how much of the gap between starts at 1.5 and 2 is left on birds, in %"
-claims.add("Alpha, section 6", says, what, left, *where, bound=50)
+if STARTS:
+    left = Estimate(100 * abs(ends.loc["birds", 2.0] - ends.loc["birds", 1.5]) / 0.5, 0, 1, 0)
+    what = "how much of the gap between starts at 1.5 and 2 is left on birds, in %"
+    claims.add("Alpha, section 6", says, what, left, *where, bound=50)
+else:
+    claims.untested("Alpha, section 6", says, "Every run started at 2")
 says, what = "On birds and aircraft it ends near 2", "its distance from 2, averaged over both sets"
 found = estimate((ends.loc[["birds", "aircraft"], 2.0] - 2).abs())
 claims.add("Alpha, section 5", says, what, found, *where, bound=0.25, control=0)
