@@ -71,10 +71,6 @@ class Claim(NamedTuple):
         return Estimate(self.mean, self.margin, self.size, self.diverged)
 
     @property
-    def outcome(self) -> str:
-        return f"{self.verdict}; stand-in: {self.stand_in}" if self.stand_in else self.verdict
-
-    @property
     def finding(self) -> str:
         """The verdict as a sentence. It is bold if the run was on the paper's own terms."""
         if self.verdict == NO_VERDICT:
@@ -84,8 +80,8 @@ class Claim(NamedTuple):
         outcome = {short: long for long, short in STAND_IN.items()}.get(self.stand_in)
         outcome = outcome or self.stand_in or self.verdict
         words = FINDINGS[outcome]
-        below, above = self.found.high < self.bound, self.found.low > self.bound
-        if below if self.side == "higher" else above:
+        opposite = {"higher": self.found.high < self.bound, "lower": self.found.low > self.bound}
+        if opposite[self.side]:
             words = "it does not hold"
         return f"In our set-up {words}." if self.stand_in else f"**{words.capitalize()}.**"
 

@@ -48,7 +48,7 @@ def save_table(study: Study, table: pd.DataFrame, name: str) -> None:
 def show_figure(study: Study, figure: Figure, name: str, footer: str, photo: bool = False) -> None:
     """Add a footer that names the data and the profile, then save, show and close the figure.
 
-    One that shows a `photo` is a JPEG, at a tenth of a PNG's size.
+    One that shows a `photo` is saved as a JPEG, which is far smaller.
     """
     width = int(figure.get_figwidth() * FOOTER_CHARACTERS_PER_INCH)
     text = textwrap.fill(f"{footer} Run with {study.describe()}.", width)
