@@ -54,9 +54,9 @@ def show_figure(study: Study, figure: Figure, name: str, footer: str, photo: boo
     text = textwrap.fill(f"{footer} Run with {study.describe()}.", width)
     figure.supxlabel(text, x=0.01, ha="left", fontsize=8.5, color="0.3", parse_math=False)
     kind, file_name = ("jpeg", f"{name}.jpg") if photo else ("png", f"{name}.png")
-    options = {"pil_kwargs": {"quality": 88, "subsampling": 0}} if photo else {}  # sharp lines
+    quality = {"quality": 88, "subsampling": 0} if photo else None  # keeps thin lines sharp
     with replacing(study.figures / file_name) as file:
-        figure.savefig(file, format=kind, dpi=110 if photo else 130, **options)
+        figure.savefig(file, format=kind, dpi=110 if photo else 130, pil_kwargs=quality)
     inline = io.BytesIO()
     figure.savefig(inline, format=kind, dpi=100)
     plt.close(figure)
