@@ -17,10 +17,11 @@ from lab.runs.sweep import STORED_ONLY
 PHOTOS_THROUGHOUT = ("00_tour", "13_your_images", "16_your_model")  # they store no results
 
 
-def redraw(source: Path) -> None:
+def redraw(source: Path, photos: bool = False) -> None:
     names = {"__name__": "__main__"}
     for number, cell in enumerate(jupytext.read(source).cells):
-        if cell.cell_type == "code" and "photos" not in cell.metadata.get("tags", []):
+        is_skipped = "photos" in cell.metadata.get("tags", []) and not photos
+        if cell.cell_type == "code" and not is_skipped:
             place = f"{source.name}, cell {number}"
             # For tracebacks, and for the digest of a recipe's code.
             linecache.cache[place] = len(cell.source), None, cell.source.splitlines(True), place

@@ -32,6 +32,7 @@ class Check(NamedTuple):
     sweep: str
     tolerance: float  # of each column's mean, relative to its mean magnitude
     only: str = ""  # the run's `name`, where a sweep's quickest run shares the work of a long one
+    photos: bool = False  # whether the run needs names from the cells that are tagged "photos"
 
 
 CHECKS = {
@@ -40,8 +41,8 @@ CHECKS = {
     "03_cifar": Check("main", TRAINING),
     "04_one_shot": Check("main", TRAINING),
     "05_alpha_pooling": Check("learning", TRAINING),
-    "06_salient_matching": Check("scales", MEASURING),
-    "07_influence": Check("decisions", MEASURING),
+    "06_salient_matching": Check("scales", MEASURING, photos=True),
+    "07_influence": Check("decisions", MEASURING, photos=True),
     "08_parts": Check("drawn", MEASURING),
     "09_granularity": Check("main", MEASURING, "birds"),
     "10_fine_tuning": Check("main", TRAINING, "birds"),
@@ -107,7 +108,7 @@ def verified(notebook: str, check: Check) -> bool:
 
     sweep.watchers[:] = [recompute]
     with suppress(_DoneError):
-        redraw(root() / "notebooks" / f"{notebook}.py")
+        redraw(root() / "notebooks" / f"{notebook}.py", check.photos)
     return outcomes == [True]
 
 
