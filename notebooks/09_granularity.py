@@ -16,9 +16,10 @@
 # good start anywhere. We repeat that experiment, their Fig. 6, add aircraft, and put an interval on
 # each best α.
 #
-# In short: only in part. Scenes do want a small α, and α=1.5 is a good start on all four data sets.
-# But for actions, birds and aircraft, accuracy is flat over a wide range of α, so the best α does
-# not tell those tasks apart. On these three, α-pooling clearly beats the average.
+# In short: only in part. α=1.5 is a good start on all four data sets, and scenes do prefer a small
+# α: they alone lose nothing at α=1. But for actions, birds and aircraft, accuracy is flat over a
+# wide range of α, so the best α does not tell those tasks apart. On these three, α-pooling clearly
+# beats the average.
 #
 # With the stored results the curves redraw in seconds. The photo figures at the end need the data
 # sets. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
@@ -321,14 +322,15 @@ for name, curves in accuracy.items():
     if name in PAPER_BEST:
         axes.plot(PAPER_BEST[name], 1.5, color=style.colour(name), **style.PAPER_MARK)
 axes.plot([], [], color=style.GREY, label="the paper's best α", **style.PAPER_MARK)
-axes.set(xlabel="α", ylabel=LOSS, ylim=(-12, 2.5))
-axes.legend(loc="lower center", ncols=2)
-show_figure(study, fig6, "alpha_fig6", f"{FOOTER} Losses of over 12 points are cut off.")
+axes.set(xlabel="α", ylabel=LOSS)
+axes.legend(loc="lower right", ncols=2)
+show_figure(study, fig6, "alpha_fig6", FOOTER)
 
 # %% [markdown]
 # Scenes hardly care about α until it passes 1.5, and then lose. The other three gain several points
-# between α=1 and 1.5, and then stay level. The table has the numbers, with 95% intervals. Its last
-# row is biased against α=1.5, since the best α is picked on the very photos that score it.
+# between α=1 and 1.5, and then stay nearly level up to 2.5. The table has the numbers, with 95%
+# intervals. Its last row is biased against α=1.5, since the best α is picked on the very photos
+# that score it.
 
 
 # %% tags=["folded"]
@@ -363,8 +365,9 @@ say(
 # %% [markdown]
 # ## Do λ or ε shape the curves?
 #
-# If the rise from α=1 were an artefact of these settings, it would vanish when we change them. Each
-# panel measures from the peak of its solid curve.
+# If the rise from α=1 were an artefact of these settings, it would vanish when we change them. It
+# does not, though with the smaller ε it comes sooner. Each panel measures from the peak of its
+# solid curve.
 
 # %% tags=["folded"]
 VARIANTS = {"chosen λ": "-", "fixed λ": "--"}
@@ -377,7 +380,7 @@ for axes, (name, usual) in zip(panels, accuracy.items(), strict=True):
         losses = below_the_best(resampled(other_eps, name), usual)
         draw(axes, losses, name, linestyle=":", label="smaller ε")
         axes.legend(loc="lower right")
-    axes.set(xlabel="α", title=name, ylim=(-25, 3))
+    axes.set(xlabel="α", title=name)
 panels[0].set_ylabel(LOSS)
 settings_key = f"The fixed λ is {Run.fixed_l2:g}; the smaller ε is {OTHER_EPS:g}, not {Run.eps:g}."
 show_figure(study, variants_figure, "alpha_fig6_settings", f"{FOOTER} {settings_key}")
@@ -462,8 +465,8 @@ show_figure(study, reasons_figure, "reasons_other_sets", f"{PHOTO_SETS} {MODEL} 
 # ## What held
 #
 # The paper's practical advice holds: α=1.5 is close to the best on every set. Its reading of α as a
-# measure of granularity holds only at the coarse end. Scenes want a smaller α than the rest, but we
-# cannot order actions, birds and aircraft.
+# measure of granularity holds only at the coarse end. Scenes do well with a smaller α than the
+# rest, but we cannot order actions, birds and aircraft.
 
 # %% [markdown]
 # ## To try
