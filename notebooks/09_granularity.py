@@ -16,10 +16,10 @@
 # good start anywhere. We repeat that experiment, their Fig. 6, add aircraft, and put an interval on
 # each best α.
 #
-# In short: only in part. α=1.5 is a good start on all four data sets, and scenes do prefer a small
-# α: they alone lose nothing at α=1. But for actions, birds and aircraft, accuracy is flat over a
-# wide range of α, so the best α does not tell those tasks apart. On these three, α-pooling clearly
-# beats the average.
+# In short: the best α says little about how fine a task is. α=1.5 is a good start on all four data
+# sets, and scenes alone do about as well at α=1. For actions, birds and aircraft, accuracy is
+# nearly flat from 1.5 to 2.5, so the best α does not tell those tasks apart. On these three,
+# α-pooling clearly beats the average.
 #
 # With the stored results the curves redraw in seconds. The photo figures at the end need the data
 # sets. [How to read these notebooks](../docs/notebooks.md) explains the set-up cells.
@@ -90,9 +90,9 @@ assert abs(stripes_share(2) - 16 / 64) < 1e-6
 # ## The experiment
 #
 # As in the paper, a frozen VGG16 sees 448 pixels, α is set by hand, and only the last layer is
-# fitted. After the pool come the authors' three steps: a random *sketch* that compresses it to
-# 8,192 entries, a signed square root, and L2 normalisation. Our baseline is the plain average, with
-# the same root and normalisation.
+# fitted. With 512 channels the pool has an entry for each pair of them. After it come the authors'
+# three steps: a random *sketch* that compresses it to 8,192 entries, a signed square root, and L2
+# normalisation. Our baseline is the plain average, with the same root and normalisation.
 #
 # Of the paper's three data sets we use one whole, the Stanford 40 actions. For birds we take 20 of
 # CUB's 200 species, and for scenes we take 15 Scenes instead of MIT Indoor 67. Our fourth set is 20
@@ -153,10 +153,10 @@ def network(run: Run, classes: int = 2) -> AlphaNet:
 
 
 # %% [markdown]
-# The effects are a point or two, which a few hundred test photos cannot show. So on birds and
-# aircraft we fit twice: once on the official split, and once with training and test photos swapped,
-# as far as their numbers allow. Below, each row is a split of eight photos, with 1 for a training
-# photo.
+# Near the peak the differences are a point or less, which a few hundred test photos cannot show. So
+# on birds and aircraft we fit twice: once on the official split, and once with training and test
+# photos swapped, keeping the training set's size. Below, each row is a split of eight photos, with
+# 1 for a training photo.
 
 
 # %%
@@ -329,8 +329,9 @@ show_figure(study, fig6, "alpha_fig6", FOOTER)
 # %% [markdown]
 # Scenes hardly care about α until it passes 1.5, and then lose. The other three gain several points
 # between α=1 and 1.5, and then stay nearly level up to 2.5. The table has the numbers, with 95%
-# intervals. Its last row is biased against α=1.5, since the best α is picked on the very photos
-# that score it.
+# intervals. α=1 even trails the plain average on those three, although it pools the same values:
+# only it goes through the sketch. The last row is biased against α=1.5, since the best α is picked
+# on the very photos that score it.
 
 
 # %% tags=["folded"]
@@ -366,8 +367,8 @@ say(
 # ## Do λ or ε shape the curves?
 #
 # If the rise from α=1 were an artefact of these settings, it would vanish when we change them. It
-# does not, though with the smaller ε it comes sooner. Each panel measures from the peak of its
-# solid curve.
+# does not, though with the smaller ε it comes sooner. In each panel, zero is the peak of the solid
+# curve.
 
 # %% tags=["folded"]
 VARIANTS = {"chosen λ": "-", "fixed λ": "--"}
@@ -403,9 +404,11 @@ show_paper_runs(study, "main", summary)
 # ## What a larger α looks at
 #
 # A score can be [split into matches](07_influence.ipynb) between regions of the test photo and of
-# the training photos. The next figure shows the five strongest for one aircraft, at α=1 and at α=3,
-# like the paper's Fig. 7. So as not to pick the prettiest, we take the middle one, in file order,
-# of the test photos that both models get right.
+# the training photos. The next figure shows the best match in each of five influential training
+# photos, for one aircraft at α=1 and at α=3, like the paper's Fig. 7. Here α hardly changes which
+# regions match. The percentages are each match's and each photo's share of all that speaks for the
+# class. So as not to pick the prettiest, we take the middle one, in file order, of the test photos
+# that both models get right.
 
 
 # %% tags=["folded"]
@@ -451,9 +454,10 @@ for panel, example in zip(halves, examples, strict=True):
 show_figure(study, fig2, "alpha_fig2_other_sets", f"{PHOTO_SETS} {MODEL} α=2.", photo=True)
 
 # %% [markdown]
-# Those matches start from the training photos, and tend to find one spot five times. Starting from
-# the test photo gives its [reasons](07_influence.ipynb): the regions that added most to the score.
-# Here are the same two decisions.
+# That view picks training photos first, so it can show one spot five times, as on the Falcon.
+# Picking regions of the test photo first gives its [reasons](07_influence.ipynb): the regions that
+# added most to the score. Here are the same two decisions. The Falcon is known by its cockpit and
+# tail. The phone call is an unsure guess, and rests as much on the wall as on the hand.
 
 # %% tags=["photos", "folded"]
 reasons_figure, frames = style.explanations(len(OTHERS))
@@ -478,8 +482,8 @@ show_figure(study, reasons_figure, "reasons_other_sets", f"{PHOTO_SETS} {MODEL} 
 # %% [markdown]
 # ## Appendix: the paper's claims, one by one
 #
-# We test the paper's best α for each data set against its best α for another; 1.25 is our nearest
-# to its 1.3. We call 1.5 a good start if it loses less than two points.
+# We test the paper's best α for scenes and for actions against 2.5, and that for birds against 1.5;
+# 1.25 is our nearest to its 1.3. We call 1.5 a good start if it loses less than two points.
 
 # %% tags=["folded"]
 claims = Claims(study)
