@@ -263,7 +263,7 @@ tally = pd.DataFrame(
     {
         "paper": "Horváth" if claim.item.startswith("Sorted") else "Simon et al.",
         "set-up": "(paper's set-up)" if claim.verdict != UNTESTED else "(ours)",
-        "finding": claim.finding.removeprefix("In our set-up ").strip("*.").capitalize(),
+        "finding": claim.in_words.capitalize(),
     }
     for claim in empirical
 )

@@ -473,7 +473,9 @@ for name, (task, count) in GLIMPSES.items():
     real_figure, panel = style.subfigures(1, 1, size=(10.4, 0.8 + 1.25 * count))
     model = explainer_of(Run("mean"), Watermarked(task.load().train), study.device)
     model.cues().plot(count, figure=panel)
-    used = "The first 40 training photos of each class. " if task.per_class else ""
+    used = ""
+    if task.per_class:
+        used = f"The first {task.per_class[0]} training photos of each class. "
     footer = f"{Task(task.data, task.size).describe()}. {used}Frozen {RESNET}."
     show_figure(study, real_figure, f"shortcuts_{name}", footer, photo=True)
 

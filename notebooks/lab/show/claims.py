@@ -71,19 +71,25 @@ class Claim(NamedTuple):
         return Estimate(self.mean, self.margin, self.size, self.diverged)
 
     @property
-    def finding(self) -> str:
-        """The verdict as a sentence. It is bold if the run was on the paper's own terms."""
+    def in_words(self) -> str:
+        """What the measurement showed, whatever the set-up."""
         if self.verdict == NO_VERDICT:
-            return "The quick profile gives no verdict."
+            return "the quick profile gives no verdict"
         if self.kind == NOT_RUN:
-            return "We did not test it."
-        outcome = {short: long for long, short in STAND_IN.items()}.get(self.stand_in)
-        outcome = outcome or self.stand_in or self.verdict
-        words = FINDINGS[outcome]
+            return "we did not test it"
         opposite = {"higher": self.found.high < self.bound, "lower": self.found.low > self.bound}
         if opposite[self.side]:
-            words = "it does not hold"
-        return f"In our set-up {words}." if self.stand_in else f"**{words.capitalize()}.**"
+            return "it does not hold"
+        outcome = {short: long for long, short in STAND_IN.items()}.get(self.stand_in)
+        return FINDINGS[outcome or self.stand_in or self.verdict]
+
+    @property
+    def finding(self) -> str:
+        """That as a sentence. It is bold if the run was on the paper's own terms."""
+        if self.stand_in:
+            return f"In our set-up {self.in_words}."
+        sentence = f"{self.in_words.capitalize()}."
+        return sentence if self.verdict in (UNTESTED, NO_VERDICT) else f"**{sentence}**"
 
     @property
     def expected(self) -> str:
