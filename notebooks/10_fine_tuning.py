@@ -127,8 +127,8 @@ class Run:
     recipe: Recipe | None = None  # None: the backbone stays frozen
 
 
-def network(run: Run, classes: int = 2, keep: bool = True) -> AlphaNet:
-    """The run's head on a frozen backbone. `keep` says whether its feature maps go to disk."""
+def network(run: Run, classes: int = 2) -> AlphaNet:
+    """The run's head on a frozen backbone."""
     heads = {
         "mean": {"alpha": None},
         "normalised mean": {"pool": MeanPool()},
@@ -136,7 +136,7 @@ def network(run: Run, classes: int = 2, keep: bool = True) -> AlphaNet:
         "α-pooling": {"alpha": run.start, "dim": 8192},
     }
     return AlphaNet(
-        FrozenBackbone(run.backbone, mixed=True, keep=keep),
+        FrozenBackbone(run.backbone, mixed=True, keep=False),
         CHANNELS[run.backbone],
         classes,
         scales=run.scales,
@@ -325,7 +325,7 @@ show_table(study, table_1(main), "alpha_table1")
 # We have run only the start at 2; `STARTS` takes others.
 
 # %%
-STARTS = study.pick(quick=[1.5], standard=[], paper=[1.0, 1.5, 2.5, 3.0])
+STARTS = study.pick(quick=[1.5], standard=[1.0, 1.5], paper=[1.0, 1.5, 2.5, 3.0])
 restarted = study.pick(quick=["birds"], standard=["birds"], paper=list(TASKS))
 other_starts = [
     Run(name, TASKS[name], start=start, recipe=recipe_for(name))
@@ -404,6 +404,8 @@ def first_step_alone(run: Run, job: Job) -> list[Row]:
     photos, test = run.task.load()
     nets = {method: network(replace(run, method=method)).to(job.device) for method in HEADS}
     net = nets["α-pooling"]
+    # In two halves, so that fine-tuning finds the first half's maps on disk.
+    net.backbone = trainable(run.backbone, last_block=True, device=job.device).eval()
 
     def one_scale(maps: list[Tensor]) -> Tensor:
         return net.describe(maps[0])
@@ -473,8 +475,8 @@ def held_out_accuracy(descriptors: Tensor, labels: Tensor) -> float:
 def whole_set(run: Run, job: Job) -> list[Row]:
     """A row for each head, with its marks. `trial` holds the held-out accuracy at each α."""
     photos, test = run.task.load()
-    nets = {alpha: network(replace(run, start=alpha), keep=False) for alpha in GRID}
-    nets[None] = network(replace(run, method="mean"), keep=False)
+    nets = {alpha: network(replace(run, start=alpha)) for alpha in GRID}
+    nets[None] = network(replace(run, method="mean"))
 
     def described(data_set: Any, alphas: list[float | None]) -> dict[float | None, Tensor]:
         heads = [nets[alpha].to(job.device).describe for alpha in alphas]

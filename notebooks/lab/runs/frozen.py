@@ -99,7 +99,8 @@ def by_each_head(
     sizes: list[int] = []
 
     def side_by_side(images: Tensor) -> Tensor:
-        maps = net.features(images)
+        with mixed_precision(device, cpu_too=True):  # for a last block; a frozen one has its own
+            maps = net.features(images)
         pieces = [head(maps) for head in heads]
         sizes[:] = [piece.shape[1] for piece in pieces]
         return torch.cat(pieces, 1)
