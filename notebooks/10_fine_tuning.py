@@ -19,12 +19,10 @@
 # In short: learning α gains nothing in runs as short as ours. It starts at 2 and hardly moves, so
 # it ends level with bilinear pooling. Fine-tuning itself clearly helps on aircraft, but little on
 # our birds. On Stanford 40, a frozen VGG16 falls well short of the paper's figure, and a frozen
-# ResNet-50 about two points short.
+# ResNet-50 two to three points short.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. [How to read these
-# notebooks](../docs/notebooks.md) explains the set-up cells. Some sweeps below report that their
-# stored runs come from older code; [the manual](../docs/reproducing.md#stored-runs) says how that
-# differed.
+# notebooks](../docs/notebooks.md) explains the set-up cells.
 
 # %% tags=["parameters"]
 profile = "standard"  # "quick", "standard" or "paper"
@@ -325,7 +323,7 @@ show_table(study, table_1(main), "alpha_table1")
 # We have run only the start at 2; `STARTS` takes others.
 
 # %%
-STARTS = study.pick(quick=[1.5], standard=[1.0, 1.5], paper=[1.0, 1.5, 2.5, 3.0])
+STARTS = study.pick(quick=[1.5], standard=[], paper=[1.0, 1.5, 2.5, 3.0])
 restarted = study.pick(quick=["birds"], standard=["birds"], paper=list(TASKS))
 other_starts = [
     Run(name, TASKS[name], start=start, recipe=recipe_for(name))
@@ -526,8 +524,7 @@ show_figure(study, whole_figure, "alpha_actions_whole", f"{WHOLE.describe()}. {t
 
 # %% [markdown]
 # The better backbone gains more than any head does. With it, the three heads lie within a point of
-# one another. α-pooling is slightly ahead of bilinear pooling there, at an α that is the largest we
-# tried.
+# one another. The choice of α matters as little: its held-out accuracies are just as close.
 
 # %% tags=["folded"]
 show_paper_runs(study, "main", table_1)

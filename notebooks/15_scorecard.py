@@ -111,7 +111,8 @@ sorted_rows = [
         "Sorted pooling ends ahead on MNIST",
         SORTED_10,
         MNIST,
-        f"A higher learning rate for the pool's weights gives {ours(FAST_10)}. The network of the "
+        "But the paper has two baselines. From the better one its gain is 0.3, too small for us to "
+        f"see. A higher rate for the pool's weights gives {ours(FAST_10)}. The network of the "
         f"public code gives {ours(SORTED_10 + PUBLIC)}.",
     ),
     row(
