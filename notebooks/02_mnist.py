@@ -252,7 +252,7 @@ PAPER_TABLE_2 = pd.DataFrame({"max": [30.2, 12.4, 8.1], "sorted": [22.5, 8.1, 5.
 
 # %% tags=["folded"]
 NETWORKS = {"text": "the text's network", "public": "the public code's network"}
-GRID = [1e-3, 5e-4, 3e-4, 2e-4, 1e-4, 5e-5]
+GRID = [5e-3, 3e-3, 2e-3, 1e-3, 5e-4, 3e-4, 2e-4, 1e-4, 5e-5]
 RATES = study.pick(quick=GRID[:2], standard=GRID, paper=GRID)
 VALIDATION = study.pick(quick=Run.data, standard="mnist-validation", paper="mnist-validation")
 candidates = [Run(data=VALIDATION, variant=each, lr=lr) for each in NETWORKS for lr in RATES]
@@ -276,8 +276,8 @@ for variant, name in NETWORKS.items():
 # %%
 METHODS = ["max", "k=2", "k=3", "k=4", "sorted"]
 SORTED = ["sorted", "sorted, exponential", "sorted, fast", "sorted, exponential, fast"]
-main_seeds = study.knob("seeds", quick=2, standard=11, paper=50)
-public_seeds = study.knob("seeds", quick=2, standard=5, paper=50)
+main_seeds = study.knob("seeds", quick=2, standard=20, paper=50)
+public_seeds = study.knob("seeds", quick=2, standard=20, paper=50)
 described = Run(lr=RATE["text"], evaluate_at=tuple(range(1, 11)))
 published = Run(variant="public", lr=RATE["public"], evaluate_at=(1, 2, 3, 5, 7, 10))
 text = experiment("main", [described], METHODS + SORTED[1:], main_seeds)
