@@ -320,19 +320,17 @@ show_table(study, table_1(main), "alpha_table1")
 #
 # The paper says that α adapts to the task, and ends near 2 on birds and aircraft. But its script
 # also *starts* at 2. If the task decides, runs from other starts should close in on the same value.
-# We have run only the start at 2; `STARTS` takes others.
+# So we also start at 1, which is close to the mean, and at 1.5.
 
 # %%
-STARTS = study.pick(quick=[1.5], standard=[], paper=[1.0, 1.5, 2.5, 3.0])
-restarted = study.pick(quick=["birds"], standard=["birds"], paper=list(TASKS))
+STARTS = study.pick(quick=[1.5], standard=[1.0, 1.5], paper=[1.0, 1.5, 2.5, 3.0])
 other_starts = [
-    Run(name, TASKS[name], start=start, recipe=recipe_for(name))
-    for name in restarted
+    Run(name, task, start=start, recipe=recipe_for(name))
+    for name, task in TASKS.items()
     for start in STARTS
 ]
-paths = main[main.method == "α-pooling"]
-if other_starts:
-    paths = pd.concat([paths, sweep(study, "starts", other_starts, network, fit)])
+restarted = sweep(study, "starts", other_starts, network, fit)
+paths = pd.concat([main[main.method == "α-pooling"], restarted])
 
 # %% tags=["folded"]
 alpha_figure, panels = style.subplots(1, len(TASKS), size=(11, 3.9), sharey=True)
