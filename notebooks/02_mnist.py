@@ -15,10 +15,10 @@
 # Learning*, Horváth reports that a small network learns digits faster with the k-th max, and faster
 # still with sorted pooling. We repeat his MNIST experiments; figure and table numbers are his.
 #
-# In short: we see neither gain, once our max-pooling network is as accurate as his. The k-th max
-# learns no faster, and at k=4 clearly slower. Sorted pooling may lead early, but ends level with
-# max pooling in every variant that we try. It does help when there are only ten training images of
-# each digit.
+# In short: we do not find his gains, once our max-pooling network is as accurate as his. The k-th
+# max learns no faster, and at k=4 clearly slower. Most variants of sorted pooling lead after the
+# first epoch, though by less than he reports, and none ends clearly ahead. Sorted pooling does help
+# when there are only ten training images of each digit.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. [How to read these
 # notebooks](../docs/notebooks.md) explains the set-up cells.
@@ -277,11 +277,10 @@ for variant, name in NETWORKS.items():
 METHODS = ["max", "k=2", "k=3", "k=4", "sorted"]
 SORTED = ["sorted", "sorted, exponential", "sorted, fast", "sorted, exponential, fast"]
 main_seeds = study.knob("seeds", quick=2, standard=20, paper=50)
-public_seeds = study.knob("seeds", quick=2, standard=20, paper=50)
 described = Run(lr=RATE["text"], evaluate_at=tuple(range(1, 11)))
 published = Run(variant="public", lr=RATE["public"], evaluate_at=(1, 2, 3, 5, 7, 10))
 text = experiment("main", [described], METHODS + SORTED[1:], main_seeds)
-public = experiment("public", [published], METHODS + SORTED[1:], public_seeds)
+public = experiment("public", [published], METHODS + SORTED[1:], main_seeds)
 RESULTS = {"text": text, "public": public}
 
 
@@ -301,11 +300,11 @@ show_table(study, by_epoch.rename_axis(index="epoch", columns="max pooling's tes
 # ## The k-th max, for k from 1 to 4 (Fig. 2)
 #
 # In the paper, a larger k makes fewer errors in the early epochs; its values are the diamonds on
-# the left. In our runs it makes more.
+# the left. In our runs k=2 starts level with max pooling, and k=4 far behind.
 
 
 # %% tags=["folded"]
-def footer(seeds: int | str, recipe: str) -> str:
+def footer(seeds: int, recipe: str) -> str:
     return f"{DESCRIPTIONS[Run.data]}. {recipe} Means and 95% intervals over {seeds} seeds."
 
 
@@ -393,25 +392,26 @@ for axes, (variant, runs) in zip(panels, RESULTS.items(), strict=True):
     axes.axvline(claimed_gap, color=style.INK, linestyle="--", label="the paper's gain")
     axes.axvline(0, color=style.INK, label="max pooling")
 variants_figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
-about = footer(f"{main_seeds} (left) and {public_seeds} (right)", f"An epoch is {STEPS}.")
+about = footer(main_seeds, f"An epoch is {STEPS}.")
 show_figure(study, variants_figure, "sorted_mnist_variants", about)
 
 # %% [markdown]
-# The table gives every method's final difference, and how far sorted pooling's four weights have
-# moved from their start.
+# The table gives every method's error minus max pooling's, after the first and the last epoch. It
+# also says how far sorted pooling's four weights have moved from their start.
 
 # %% tags=["folded"]
-at_the_end = {}
+by_method = {}
 for variant, runs in RESULTS.items():
-    last = runs[runs.epoch == 10]
+    first, last = runs[runs.epoch == 1], runs[runs.epoch == 10]
     for method in METHODS[1:] + SORTED[1:]:
         moved = last[last.method == method].moved.mean()
-        at_the_end[NETWORKS[variant], method] = {
-            "error minus max pooling's": f"{paired(last, 'test_error', method, 'max'):+.2f}",
+        by_method[NETWORKS[variant], method] = {
+            "after epoch 1": f"{paired(first, 'test_error', method, 'max'):+.2f}",
+            "after epoch 10": f"{paired(last, 'test_error', method, 'max'):+.2f}",
             "weight moved": f"{moved:.0%}" if method in SORTED else "",
         }
-endings = pd.DataFrame.from_dict(at_the_end, orient="index").rename_axis(["network", "method"])
-show_table(study, endings, "sorted_mnist_variants")
+differences = pd.DataFrame.from_dict(by_method, orient="index").rename_axis(["network", "method"])
+show_table(study, differences, "sorted_mnist_variants")
 
 # %% [markdown]
 # ## What about k above 4?
@@ -515,9 +515,10 @@ show_paper_runs(study, "true_epochs", error_table)
 # ## What held
 #
 # With a baseline as accurate as the paper's, we do not find its gains. The k-th max is level with
-# max pooling or behind it, and sorted pooling ends level. A k above 4 does not break the network
-# either. The paper's argument about overfitting gets some support: with ten images of each digit,
-# sorted pooling makes fewer errors than max pooling. The k-th max makes more.
+# max pooling or behind it, and sorted pooling ends within a point of it. The exponential start and
+# the fast rate each give it a lead after the first epoch, but it does not last. A k above 4 does
+# not break the network either. The paper's argument about overfitting gets some support: with ten
+# images of each digit, sorted pooling makes fewer errors than max pooling. The k-th max makes more.
 
 # %% [markdown]
 # ## To try
