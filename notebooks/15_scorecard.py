@@ -306,8 +306,8 @@ say(
 # There the right pool depends on the backbone. [The comparison](18_which_pooling.ipynb) describes
 # eight pools, also called heads, and gives each one's gain in accuracy over the mean, averaged over
 # birds, aircraft, scenes and actions. We picked the best pools on training photos, and measured the
-# gains on test photos. For ResNet-50 that pick did not pay. A *short* head gives no more numbers
-# than the mean does.
+# gains on test photos. For ResNet-50 that pick did not pay, and for ConvNeXt it missed a gain of
+# about a point. A *short* head gives no more numbers than the mean does.
 
 # %% tags=["folded"]
 advice = pd.read_csv(root() / "figures/which_pooling_advice.csv", index_col=0)

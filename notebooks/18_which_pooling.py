@@ -407,8 +407,9 @@ say(f"On {timed.device.iloc[0]}, with one thread. A class token costs nothing ex
 show_table(study, cost, "which_pooling_costs")
 
 # %% [markdown]
-# Beside its backbone a head is nearly free. The exceptions are α-pooling and the covariance root on
-# ResNet-50, whose many channels make a large matrix. They gain no accuracy there.
+# Most heads take under a tenth of their backbone's time. The exceptions are α-pooling and the
+# covariance root on ResNet-50, whose many channels make a large matrix. They gain no accuracy
+# there.
 #
 # ## One photo, six pools
 #
@@ -503,8 +504,9 @@ for backbone in BACKBONES:
 show_table(study, pd.DataFrame(advice).T.rename_axis("frozen backbone"), "which_pooling_advice")
 
 # %% [markdown]
-# Such a pick can miss. On ResNet-50 it is the max, which does no better than the mean on the test
-# photos. We report the pick all the same, since changing it now would be choosing on test data.
+# Such a pick can miss. On ResNet-50 it is GeM, which does no better than the mean on the test
+# photos. On ConvNeXt it is the mean, which three pools beat there by about a point. We report these
+# picks all the same, since changing them now would be choosing on test data.
 #
 # This is advice for a frozen backbone. One that is fine-tuned adapts to its pool, and we have not
 # compared these pools there. [The manual](../docs/timm.md) shows how to put a pool into a timm
