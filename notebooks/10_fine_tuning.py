@@ -16,9 +16,10 @@
 # the last three convolutions**. Then we see how near a frozen network comes to their 86.0% on the
 # Stanford 40 actions.
 #
-# In short: learning α gains nothing in runs as short as ours. It starts at 2 and hardly moves, so
-# it ends level with bilinear pooling. Fine-tuning itself clearly helps on aircraft, but little on
-# our birds. On Stanford 40, a frozen VGG16 falls well short of the paper's figure, and a frozen
+# In short: learning α gains nothing in runs as short as ours. From 2 it hardly moves, and so ends
+# level with bilinear pooling. From 1.5 it climbs less than halfway to 2. From 1 it stays near 1,
+# and loses five or six points. Fine-tuning itself clearly helps on aircraft, but little on our
+# birds. On Stanford 40, a frozen VGG16 falls well short of the paper's figure, and a frozen
 # ResNet-50 two to three points short.
 #
 # With the stored results this notebook redraws in seconds, and needs no data. [How to read these
@@ -320,7 +321,7 @@ show_table(study, table_1(main), "alpha_table1")
 #
 # The paper says that α adapts to the task, and ends near 2 on birds and aircraft. But its script
 # also *starts* at 2. If the task decides, runs from other starts should close in on the same value.
-# So we also start at 1, which is close to the mean, and at 1.5.
+# So we also start at 1 and at 1.5, with one seed each.
 
 # %%
 STARTS = study.pick(quick=[1.5], standard=[1.0, 1.5], paper=[1.0, 1.5, 2.5, 3.0])
@@ -347,20 +348,24 @@ show_figure(
 )
 
 # %% tags=["folded"]
-ends = (
-    paths.groupby(["name", "start", "seed"])
-    .alpha.last()
-    .groupby(["name", "start"])
-    .mean()
-    .unstack()
-)
-final_alphas = ends.round(2).astype(object).fillna("")
-show_table(study, final_alphas.add_prefix("from ").rename_axis(index="final α", columns=None))
+ends = paths.groupby(["name", "start", "seed"]).alpha.last().groupby(["name", "start"]).mean()
+by_start = {}
+for (name, start), rows in paths[paths.seed == 0].groupby(["name", "start"]):
+    right = scores(rows, name, "α-pooling")
+    over_bilinear = crossed(right - scores(main[main.seed == 0], name, "bilinear"))
+    by_start[name, start] = {
+        "final α": round(rows.alpha.iloc[-1], 2),
+        "accuracy (%)": f"{crossed(right)}",
+        "minus bilinear pooling's": f"{over_bilinear:+}",
+    }
+starts = pd.DataFrame.from_dict(by_start, orient="index").rename_axis(["data", "first α"])
+show_table(study, starts, "alpha_starts")
 
 # %% [markdown]
-# Mind the scale. α is still rising on both sets, but so slowly that the head is still bilinear in
-# all but name. Ending near 2 therefore shows where it started, not what the task wants. To find a
-# good α, [validate it](09_granularity.ipynb).
+# The starts do not meet. From 1.5, α is still climbing when we stop, so longer runs might close
+# that gap. From 1 it does not get away, although the table shows that a higher α is far better.
+# From 2 it moves so little that the head is still bilinear in all but name. So where α ends shows
+# mostly where it started. To find a good α, [validate it](09_granularity.ipynb).
 #
 # ## All of Stanford 40
 #
@@ -530,15 +535,15 @@ show_paper_runs(study, "main", table_1)
 # %% [markdown]
 # ## What held
 #
-# α does end near 2, as the paper reports. But it starts there and moves very little, so that tells
-# us nothing about the task. We see no gain from learning it. Our runs are much shorter than the
-# paper's and tune less of the network, so they do not refute its result. They do suggest choosing α
-# by validation, and choosing the backbone with more care than the head.
+# α does end near 2, as the paper reports, but only if it starts there. We see no gain from learning
+# it, and learning does not mend a poor start. Our runs are much shorter than the paper's and tune
+# less of the network, so they do not refute its result. They do suggest choosing α by validation,
+# and choosing the backbone with more care than the head.
 
 # %% [markdown]
 # ## To try
 #
-# - Add 1.5 to `STARTS`, pass `-p epochs 50`, the authors' length, and see whether the starts meet.
+# - Pass `-p epochs 50`, the authors' length, and see whether the starts meet.
 # - Set `last_block=False` in `recipe_for`. On a GPU, the whole backbone can learn.
 
 # %% [markdown]
@@ -590,12 +595,9 @@ for title, (results, methods) in ON_ACTIONS.items():
 
 where = "lower", tuned_on("birds"), "alpha_fine_tuning_alpha.png"
 says = "α is learned, wherever it starts (fine-tuning)"
-if STARTS:
-    left = Estimate(100 * abs(ends.loc["birds", 2.0] - ends.loc["birds", 1.5]) / 0.5, 0, 1, 0)
-    what = "how much of the gap between starts at 1.5 and 2 is left on birds, in %"
-    claims.add("Alpha, section 6", says, what, left, *where, bound=50)
-else:
-    claims.untested("Alpha, section 6", says, "Every run started at 2")
+left = Estimate(100 * abs(ends.loc["birds", 2.0] - ends.loc["birds", 1.5]) / 0.5, 0, 1, 0)
+what = "how much of the gap between starts at 1.5 and 2 is left on birds, in %"
+claims.add("Alpha, section 6", says, what, left, *where, bound=50)
 says, what = "On birds and aircraft it ends near 2", "its distance from 2, averaged over both sets"
 found = estimate((ends.loc[["birds", "aircraft"], 2.0] - 2).abs())
 claims.add("Alpha, section 5", says, what, found, *where, bound=0.25, control=0)

@@ -154,6 +154,7 @@ show_claims(sorted_rows, "scorecard_sorted")
 # %% tags=["folded"]
 BIRDS, FROZEN = "20 of the 200 bird classes", "Our backbone is frozen"
 AIRCRAFT = "A learned α beats bilinear pooling on aircraft"
+GAP_LEFT = card["α is learned, wherever it starts (fine-tuning)"].found.mean
 alpha_rows = [
     row(
         "With VGG16, α=1.5 beats the average on the Stanford 40 actions",
@@ -191,6 +192,7 @@ alpha_rows = [
         "α ends at the same value from any start (the spread of the final α)",
         "α is learned, wherever it starts (frozen backbone)",
         f"{BIRDS}, and a frozen ResNet-18",
+        f"After fine-tuning VGG16, {GAP_LEFT:.0f}% of the gap between starts at 1.5 and 2 is left.",
         paper="Near 0",
     ),
     row(
@@ -320,8 +322,8 @@ leads = [
 ]
 say(
     "If you use α-pooling, **start at α=1.5, choose by validation, and do not count on learning "
-    "it.** In fine-tuning α hardly left its start, and its lead over bilinear pooling was "
-    f"{' and '.join(leads)}."
+    "it.** In fine-tuning, α stayed near 1 if it started there. From a start at 2, its lead over "
+    f"bilinear pooling was {' and '.join(leads)}."
 )
 
 # %% [markdown]
