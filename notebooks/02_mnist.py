@@ -342,15 +342,19 @@ show_figure(study, fig2, "sorted_fig2", footer(main_seeds, SHORT_EPOCHS))
 
 
 # %% tags=["folded"]
+def difference(runs: pd.DataFrame, method: str, epoch: int, metric: str = "test_error") -> Estimate:
+    return paired(runs[runs.epoch == epoch], metric, method, "max")
+
+
 def error_table(runs: pd.DataFrame, paper: pd.DataFrame | None = None) -> pd.DataFrame:
     rows = {}
     for method in runs.method.unique() if paper is None else paper.columns:
         for epoch in (1, 3, 10):
             at = runs[runs.epoch == epoch]
-            difference = paired(at, "test_error", method, "max")
+            found = difference(runs, method, epoch)
             rows[method, epoch] = {
                 "ours": f"{estimate(at[at.method == method].test_error):.2f}",
-                "ours minus max": "" if method == "max" else f"{difference:+.2f}",
+                "ours minus max": "" if method == "max" else f"{found:+.2f}",
             }
             if paper is not None:
                 claimed = paper.loc[epoch, method] - paper.loc[epoch, "max"]
@@ -367,8 +371,8 @@ show_table(study, error_table(text, PAPER_TABLE_2), "sorted_table2_mnist")
 
 # %% tags=["folded"]
 def against_max(runs: pd.DataFrame, method: str, epoch: int) -> str:
-    difference = paired(runs[runs.epoch == epoch], "test_error", method, "max")
-    return f"{direction(difference)} than max pooling's ({difference:+.2f} points)"
+    found = difference(runs, method, epoch)
+    return f"{direction(found)} than max pooling's ({found:+.2f} points)"
 
 
 say(
@@ -387,7 +391,7 @@ say(
 variants_figure, panels = style.subplots(1, 2, size=(10, 3.4), sharex=True, sharey=True)
 claimed_gap = PAPER_TABLE_2.loc[10, "sorted"] - PAPER_TABLE_2.loc[10, "max"]
 for axes, (variant, runs) in zip(panels, RESULTS.items(), strict=True):
-    points = {each: paired(runs[runs.epoch == 10], "test_error", each, "max") for each in SORTED}
+    points = {each: difference(runs, each, 10) for each in SORTED}
     style.dots(axes, points, GAP_LABEL, f"{NETWORKS[variant].capitalize()}, after ten epochs")
     axes.axvline(claimed_gap, color=style.INK, linestyle="--", label="the paper's gain")
     axes.axvline(0, color=style.INK, label="max pooling")
@@ -402,12 +406,12 @@ show_figure(study, variants_figure, "sorted_mnist_variants", about)
 # %% tags=["folded"]
 by_method = {}
 for variant, runs in RESULTS.items():
-    first, last = runs[runs.epoch == 1], runs[runs.epoch == 10]
+    last = runs[runs.epoch == 10]
     for method in METHODS[1:] + SORTED[1:]:
         moved = last[last.method == method].moved.mean()
         by_method[NETWORKS[variant], method] = {
-            "after epoch 1": f"{paired(first, 'test_error', method, 'max'):+.2f}",
-            "after epoch 10": f"{paired(last, 'test_error', method, 'max'):+.2f}",
+            "after epoch 1": f"{difference(runs, method, 1):+.2f}",
+            "after epoch 10": f"{difference(runs, method, 10):+.2f}",
             "weight moved": f"{moved:.0%}" if method in SORTED else "",
         }
 differences = pd.DataFrame.from_dict(by_method, orient="index").rename_axis(["network", "method"])
@@ -501,7 +505,7 @@ conventional = Run(
 long = experiment("true_epochs", [conventional], METHODS, long_seeds)
 show_table(study, error_table(long), "sorted_mnist_true_epochs")
 KTH = METHODS[1:4]
-behind = [f"{paired(long[long.epoch == 10], 'test_error', k, 'max'):+.2f}" for k in KTH]
+behind = [f"{difference(long, k, 10):+.2f}" for k in KTH]
 stated = [f"{PAPER_TABLE_1.loc[10, k] - PAPER_TABLE_1.loc[10, 'max']:+.1f}" for k in KTH]
 say(
     f"For k=2, 3 and 4 the final error differs from max pooling's by {', '.join(behind)} points. "
@@ -542,10 +546,6 @@ def setting(name: str, runs: pd.DataFrame, paper: pd.DataFrame = PAPER_TABLE_1) 
     errors = max_error(runs).mean, paper.loc[10, "max"]
     scale = f"MNIST, {name}, {runs.seed.nunique()} seeds"
     return Setting(scale, papers_own=runs is not public, errors=errors)
-
-
-def difference(runs: pd.DataFrame, method: str, epoch: int, metric: str = "test_error") -> Estimate:
-    return paired(runs[runs.epoch == epoch], metric, method, "max")
 
 
 def judge(name: str, runs: pd.DataFrame, figure: str, method: str, epoch: int) -> None:

@@ -348,7 +348,6 @@ show_figure(
 )
 
 # %% tags=["folded"]
-ends = paths.groupby(["name", "start", "seed"]).alpha.last().groupby(["name", "start"]).mean()
 by_start = {}
 for (name, start), rows in paths[paths.seed == 0].groupby(["name", "start"]):
     right = scores(rows, name, "α-pooling")
@@ -593,6 +592,7 @@ for title, (results, methods) in ON_ACTIONS.items():
         says = f"On Stanford 40 it beats the {rival} head{suffix}"
         claims.add("Alpha, abstract", says, LEAD, lead(results, "actions", rival), *where)
 
+ends = paths.groupby(["name", "start", "seed"]).alpha.last().groupby(["name", "start"]).mean()
 where = "lower", tuned_on("birds"), "alpha_fine_tuning_alpha.png"
 says = "α is learned, wherever it starts (fine-tuning)"
 left = Estimate(100 * abs(ends.loc["birds", 2.0] - ends.loc["birds", 1.5]) / 0.5, 0, 1, 0)
